@@ -1,0 +1,40 @@
+"""Tucker and CP decomposition, on Dask, of tensors too large for memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dtensor import synthetic as synthetic
+    from dtensor.api import cp as cp
+    from dtensor.api import tucker as tucker
+    from dtensor.io import open as open
+    from dtensor.models import CPModel as CPModel
+    from dtensor.models import Report as Report
+    from dtensor.models import TuckerModel as TuckerModel
+    from dtensor.models import load as load
+
+# Names load on first use, so that `dtensor --help` does not wait for Dask.
+_HOMES = {
+    "CPModel": "models",
+    "Report": "models",
+    "TuckerModel": "models",
+    "cp": "api",
+    "load": "models",
+    "open": "io",
+    "synthetic": "synthetic",
+    "tucker": "api",
+}
+__all__ = [name for name in _HOMES if name != "open"]  # `import *` must not hide the builtin
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("dask-dtensor")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dtensor' has no attribute {name!r}")
+    home = import_module(f"dtensor.{_HOMES[name]}")
+    return home if name == _HOMES[name] else getattr(home, name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

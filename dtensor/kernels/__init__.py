@@ -1,0 +1,1 @@
+"""NumPy on one block. Nothing here imports Dask."""

@@ -1,0 +1,56 @@
+"""The two factored forms of a tensor, as bare arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dtensor.kernels.products import Array, Box, Factors, expand, khatri_rao
+
+
+class Tucker(NamedTuple):
+    """core ×₁ factors[0] … ×_N factors[N-1]. A mode whose factor is `None` is uncompressed."""
+
+    core: Array
+    factors: Factors
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(n if f is None else len(f) for n, f in zip(self.core.shape, self.factors))
+
+    def cut(self, box: Box) -> Self:
+        """The part of the tensor inside `box`, as views."""
+        inner = tuple(rows if f is None else slice(None) for rows, f in zip(box, self.factors))
+        factors = [None if f is None else f[rows] for rows, f in zip(box, self.factors)]
+        return type(self)(self.core[inner], factors)
+
+    def dense(self) -> Array:
+        return expand(self.core, self.factors)
+
+
+class Kruskal(NamedTuple):
+    """The sum over r of weights[r] times the outer product of the factors' columns r."""
+
+    weights: Array
+    factors: Sequence[Array]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(f) for f in self.factors)
+
+    def cut(self, box: Box) -> Self:
+        """The part of the tensor inside `box`, as views."""
+        return type(self)(self.weights, [f[rows] for rows, f in zip(box, self.factors)])
+
+    def dense(self) -> Array:
+        # One product of two Khatri-Rao halves, split where they are smallest.
+        shape = self.shape
+        split = min(
+            range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:])
+        )
+        left, right = khatri_rao(self.factors[:split]), khatri_rao(self.factors[split:])
+        return np.reshape((left * self.weights) @ right.T, shape)
+
+
+Form = Tucker | Kruskal

@@ -1,0 +1,74 @@
+"""Products of small dense tensors with matrices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Factors = Sequence[Array | None]
+"""One matrix per mode. `None` leaves the mode as it is."""
+Box = tuple[slice, ...]
+"""A range of indices in every mode."""
+
+
+def around(x: Array, mode: int) -> Array:
+    """`x` as (modes before, mode, modes after); a view if `x` is contiguous."""
+    return x.reshape(math.prod(x.shape[:mode]), x.shape[mode], math.prod(x.shape[mode + 1 :]))
+
+
+def unfold(x: Array, mode: int) -> Array:
+    """The matrix whose columns are the fibres along `mode`, the other modes in C order."""
+    folded = around(x, mode)
+    return folded.swapaxes(0, 1).reshape(x.shape[mode], folded.shape[0] * folded.shape[2])
+
+
+def contract(x: Array, matrix: Array, mode: int) -> Array:
+    """x ×_mode matrixᵀ: the mode's size goes from the matrix's rows to its columns."""
+    folded = around(x, mode)
+    product = folded[:, :, 0] @ matrix if folded.shape[2] == 1 else matrix.T @ folded
+    return product.reshape(*x.shape[:mode], matrix.shape[1], *x.shape[mode + 1 :])
+
+
+def by_shrinkage(factors: Factors) -> list[tuple[int, Array]]:
+    """(mode, matrix) pairs in the order that keeps the intermediates of `project` smallest."""
+    pairs = [(mode, f) for mode, f in enumerate(factors) if f is not None]
+    return sorted(pairs, key=lambda pair: pair[1].shape[1] / max(pair[1].shape[0], 1))
+
+
+def project(x: Array, factors: Factors) -> Array:
+    """x ×_n factors[n]ᵀ over all modes that have a factor."""
+    for mode, matrix in by_shrinkage(factors):
+        x = contract(x, matrix, mode)
+    return x
+
+
+def expand(core: Array, factors: Factors) -> Array:
+    """core ×_n factors[n] over all modes that have a factor."""
+    return project(core, [None if f is None else f.T for f in factors])
+
+
+def without(factors: Factors, *modes: int) -> list[Array | None]:
+    """`factors` with `None` for the given modes."""
+    return [None if mode in modes else f for mode, f in enumerate(factors)]
+
+
+def khatri_rao(factors: Sequence[Array]) -> Array:
+    """The column-wise Kronecker product, its rows in C order."""
+    product = factors[0]
+    for f in factors[1:]:
+        product = (product[:, None, :] * f).reshape(len(product) * len(f), f.shape[1])
+    return product
+
+
+def energy(x: Array) -> float:
+    """The squared Frobenius norm, summed in float64."""
+    flat = x.ravel(order="K")
+    if flat.dtype == np.float64:
+        return float(flat @ flat)
+    # Short dot products keep float32's rounding from piling up.
+    whole = flat.size - flat.size % 1024
+    rows, rest = flat[:whole].reshape(-1, 1024), flat[whole:]
+    return float(np.vecdot(rows, rows).sum(dtype=np.float64)) + float(rest @ rest)

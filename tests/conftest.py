@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real data sets, which is not part of the repository."""
+    if "DTENSOR_TEST_DATA" not in os.environ:
+        pytest.skip("DTENSOR_TEST_DATA is not set")
+    return Path(os.environ["DTENSOR_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    from distributed import LocalCluster
+
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def on_cluster(_cluster):
+    """`with on_cluster():` makes two worker processes the active scheduler."""
+    from distributed import Client
+
+    return lambda: Client(_cluster)
