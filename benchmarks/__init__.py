@@ -1,0 +1,1 @@
+"""dtensor timed beside TensorLy, pyttb and GenTen. Run `python -m benchmarks --help`."""
