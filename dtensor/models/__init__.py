@@ -1,0 +1,10 @@
+"""Fitted models, their labels, and their saved form."""
+
+from dtensor.models.base import Model
+from dtensor.models.canonical import from_form
+from dtensor.models.cp import CPModel
+from dtensor.models.labels import Labels, labels_of
+from dtensor.models.report import Report
+from dtensor.models.tucker import TuckerModel
+
+__all__ = ["CPModel", "Labels", "Model", "Report", "TuckerModel", "from_form", "labels_of"]

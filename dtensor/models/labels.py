@@ -1,0 +1,102 @@
+"""The labels of an xarray input, kept as plain data so that xarray stays optional."""
+
+import copy
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from dtensor.kernels.products import Array
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Coordinate(NamedTuple):
+    """Labels along zero or more dimensions."""
+
+    dims: tuple[Hashable, ...]
+    values: Array
+    attrs: Mapping[Hashable, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Everything that an `xarray.DataArray` holds beside its values.
+
+    Attributes
+    ----------
+    dims : tuple
+        The name of each mode.
+    coords : mapping of name to Coordinate
+        Index and non-index coordinates.
+    name, attrs
+        The array's own.
+    levels : mapping of name to tuple
+        For each stacked dimension, the coordinates that make up its MultiIndex.
+    """
+
+    dims: tuple[Hashable, ...]
+    coords: Mapping[Hashable, Coordinate] = field(default_factory=dict)
+    name: Hashable = None
+    attrs: Mapping[Hashable, Any] = field(default_factory=dict)
+    levels: Mapping[Hashable, tuple[Hashable, ...]] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"Labels(dims={self.dims}, coords={tuple(self.coords)}, name={self.name!r})"
+
+    def label_tensor(self, data: Any) -> "xarray.DataArray":
+        """`data`, which has the whole tensor's shape, with all the labels."""
+        return self._label(data, self.dims, self.dims, self.name).assign_attrs(self.attrs)
+
+    def label_factor(self, factor: Array, mode: int) -> "xarray.DataArray":
+        """`factor` with the labels of its mode on its rows."""
+        rows, columns = self.dims[mode], "component"
+        while columns in self.dims or columns in self.coords:
+            columns += "_"
+        labelled = self._label(factor, (rows, columns), (rows,), None)
+        return labelled.assign_coords({columns: np.arange(factor.shape[1])})
+
+    def _label(
+        self, data: Any, dims: Sequence[Hashable], along: Sequence[Hashable], name: Hashable
+    ) -> "xarray.DataArray":
+        try:
+            import xarray
+        except ImportError as error:
+            raise ImportError(
+                'Labelled results need xarray, from the "files" extra: pip install ".[files]"'
+            ) from error
+        coords = {key: tuple(c) for key, c in self.coords.items() if set(c.dims) <= set(along)}
+        array = xarray.DataArray(data, dims=dims, coords=coords)
+        array.name = name  # the constructor would take a dask array's key for a missing name
+        stacked = {dim: list(levels) for dim, levels in self.levels.items() if dim in along}
+        return array.set_index(stacked) if stacked else array
+
+
+def is_labelled(x: object) -> bool:
+    """Whether `x` is an `xarray.DataArray`, which it cannot be unless xarray is imported."""
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(x, xarray.DataArray)
+
+
+def labels_of(x: Any) -> Labels | None:
+    """A copy of the labels of `x` if it is an `xarray.DataArray`. Its values are not read."""
+    if not is_labelled(x):
+        return None
+    levels = {
+        dim: tuple(index.names) for dim in x.dims if hasattr(index := x.indexes.get(dim), "levels")
+    }
+    coords = {
+        name: Coordinate(c.dims, _values(c), copy.deepcopy(c.attrs))
+        for name, c in x.coords.variables.items()
+        if name not in levels
+    }
+    return Labels(tuple(x.dims), coords, x.name, copy.deepcopy(x.attrs), levels)
+
+
+def _values(coordinate: "xarray.Variable") -> Array:
+    if getattr(coordinate.dtype, "tz", None) is not None:
+        return np.array(list(coordinate.data), dtype=object)  # datetime64 would drop the zone
+    return np.array(coordinate.values)

@@ -1,0 +1,57 @@
+"""A factored tensor as a dask array."""
+
+import uuid
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import normalize_chunks, slices_from_chunks
+
+from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.products import Array
+
+Chunks = tuple[tuple[int, ...], ...]
+
+
+def reconstruct(form: Form, chunks: Any) -> da.Array:
+    """The dense tensor, in tasks that each get only the factor rows of their own block."""
+    first, order = form[0], len(form.factors)
+    chunks = normalize_chunks(chunks, form.shape, dtype=first.dtype)
+    # Index n is mode n of the result, and the indices from `order` up are summed over.
+    if isinstance(form, Tucker):
+        inner = [n if f is None else order + n for n, f in enumerate(form.factors)]
+        first_index = inner
+    else:
+        inner, first_index = [order] * order, [order]
+
+    def operand(x: Array | None, index: list[int]) -> tuple[Any, Any]:
+        if x is None:
+            return None, None
+        cuts = tuple(chunks[i] if i < order else (size,) for i, size in zip(index, x.shape))
+        return _in_views(x, cuts), index
+
+    operands = [*operand(first, first_index)]
+    for mode, factor in enumerate(form.factors):
+        operands += operand(factor, [mode, inner[mode]])
+    return da.blockwise(
+        _block,
+        tuple(range(order)),
+        *operands,
+        kind=type(form),
+        name=f"reconstruct-{uuid.uuid4().hex}",
+        meta=np.empty((0,) * order, first.dtype),
+        align_arrays=False,
+        concatenate=True,
+    )
+
+
+def _in_views(x: Array, chunks: Chunks) -> da.Array:
+    """`da.from_array` without its copy and its hash."""
+    name = f"parameters-{uuid.uuid4().hex}"
+    blocks = zip(np.ndindex(*map(len, chunks)), slices_from_chunks(chunks))
+    graph = {(name, *index): x[box] for index, box in blocks}
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * x.ndim, x.dtype))
+
+
+def _block(first: Array, *factors: Any, kind: type[Form]) -> Array:
+    return kind(first, factors).dense()

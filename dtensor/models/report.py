@@ -1,0 +1,54 @@
+"""How a fit went."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a fit went, and why it ended.
+
+    Attributes
+    ----------
+    method : str
+        The method that ran.
+    stop_reason : str
+        "converged", "max_sweeps", "max_passes", "callback" or "interrupted".
+    history : tuple of float
+        The relative error after each sweep.
+    passes : float
+        The data read, divided by the data's size.
+    seconds : float
+        Wall-clock time.
+    error_estimate : float or None
+        An estimate of the relative error, where the true one would need a forbidden read.
+    details : mapping of str to tuple
+        Records that belong to one method, with an entry per sweep.
+    """
+
+    method: str
+    stop_reason: str
+    history: tuple[float, ...]
+    passes: float
+    seconds: float
+    error_estimate: float | None = None
+    details: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+
+    @property
+    def sweeps(self) -> int:
+        """The number of sweeps that ran."""
+        return len(self.history)
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fit ended because it had its answer."""
+        return self.stop_reason == "converged"
+
+    def __repr__(self) -> str:
+        estimate = self.error_estimate
+        return (
+            f"Report(method={self.method!r}, stop_reason={self.stop_reason!r}, "
+            f"sweeps={self.sweeps}, passes={self.passes:.3g}, seconds={self.seconds:.3g}"
+            + (")" if estimate is None else f", error_estimate={estimate:.4g})")
+        )

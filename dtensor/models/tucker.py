@@ -1,0 +1,62 @@
+"""The Tucker model."""
+
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike
+
+from dtensor.kernels.forms import Tucker
+from dtensor.models.base import Model, as_parameters, check_factor
+from dtensor.models.labels import Labels
+from dtensor.models.report import Report
+
+
+class TuckerModel(Model):
+    """A core tensor multiplied by a factor along each mode. Unpacks as ``core, factors``.
+
+    Parameters
+    ----------
+    core : array
+        Of shape (R_1, ..., R_N).
+    factors : sequence of array or None
+        Factor n has shape (I_n, R_n). `None` leaves its mode uncompressed.
+    error, report, labels : optional
+        See `Model`.
+
+    Examples
+    --------
+    >>> model = TuckerModel([[1.0, 2.0]], [[[1.0], [3.0]], None])
+    >>> model.shape, model.rank
+    ((2, 2), (1, None))
+    >>> model[1]
+    array([3., 6.])
+    """
+
+    def __init__(
+        self,
+        core: ArrayLike,
+        factors: Sequence[ArrayLike | None],
+        *,
+        error: float | None = None,
+        report: Report | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        self.core, self.factors = as_parameters(core, factors)
+        if self.core.ndim != len(self.factors):
+            raise ValueError(
+                f"A core of shape {self.core.shape} needs {self.core.ndim} factors, "
+                f"got {len(self.factors)}."
+            )
+        for mode, factor in enumerate(self.factors):
+            if factor is not None:
+                check_factor(factor, mode, self.core.shape[mode])
+        super().__init__(error, report, labels)
+
+    @property
+    def form(self) -> Tucker:
+        """The core and the factors."""
+        return Tucker(self.core, self.factors)
+
+    @property
+    def rank(self) -> tuple[int | None, ...]:
+        """The core's size in each mode, and `None` for an uncompressed mode."""
+        return tuple(None if f is None else f.shape[1] for f in self.factors)
