@@ -36,7 +36,7 @@ def as_array(x: Any) -> Any:
     if isinstance(x, Stored) or _is(x, "sparse", "SparseArray"):
         return x
     if isinstance(x, str | os.PathLike):
-        from dtensor.io import open
+        from dtensor.io.files import open
 
         return as_array(open(x))
     if _is(x, "xarray", "DataArray", "Variable"):

@@ -1,0 +1,15 @@
+"""Optional libraries."""
+
+from importlib import import_module
+from typing import Any
+
+
+def require(module: str, extra: str) -> Any:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"This input needs {error.name}, from the {extra!r} extra. "
+            f'In dtensor\'s source folder, run: pip install ".[{extra}]"'
+        ) from error
