@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dtensor import synthetic as synthetic
+    from dtensor.api import DegeneracyWarning as DegeneracyWarning
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
+    from dtensor.fitting import ConvergenceWarning as ConvergenceWarning
+    from dtensor.io import from_frame as from_frame
     from dtensor.io import open as open
     from dtensor.models import CPModel as CPModel
     from dtensor.models import Report as Report
@@ -16,9 +19,12 @@ if TYPE_CHECKING:
 # Names load on first use, so that `dtensor --help` does not wait for Dask.
 _HOMES = {
     "CPModel": "models",
+    "ConvergenceWarning": "fitting",
+    "DegeneracyWarning": "api",
     "Report": "models",
     "TuckerModel": "models",
     "cp": "api",
+    "from_frame": "io",
     "load": "models",
     "open": "io",
     "synthetic": "synthetic",

@@ -28,6 +28,9 @@ class Tucker(NamedTuple):
     def dense(self) -> Array:
         return expand(self.core, self.factors)
 
+    def times(self, scale: float) -> Self:
+        return self if scale == 1 else type(self)(self.core * np.float64(scale), self.factors)
+
 
 class Kruskal(NamedTuple):
     """The sum over r of weights[r] times the outer product of the factors' columns r."""
@@ -46,11 +49,12 @@ class Kruskal(NamedTuple):
     def dense(self) -> Array:
         # One product of two Khatri-Rao halves, split where they are smallest.
         shape = self.shape
-        split = min(
-            range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:])
-        )
+        split = min(range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:]))
         left, right = khatri_rao(self.factors[:split]), khatri_rao(self.factors[split:])
         return np.reshape((left * self.weights) @ right.T, shape)
+
+    def times(self, scale: float) -> Self:
+        return type(self)(self.weights * np.float64(scale), self.factors)
 
 
 Form = Tucker | Kruskal

@@ -1,7 +1,8 @@
 """Products of small dense tensors with matrices."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,3 +73,38 @@ def energy(x: Array) -> float:
     whole = flat.size - flat.size % 1024
     rows, rest = flat[:whole].reshape(-1, 1024), flat[whole:]
     return float(np.vecdot(rows, rows).sum(dtype=np.float64)) + float(rest @ rest)
+
+
+def only(factors: Factors, modes: Sequence[int]) -> list[Array | None]:
+    """`factors` with `None` for all but the given modes."""
+    return [f if mode in modes else None for mode, f in enumerate(factors)]
+
+
+def contract_columns(partial: Array, factors: Factors) -> Array:
+    """Contract modes of `partial` with their factors, column r meeting only `partial[..., r]`."""
+    for mode in reversed(range(len(factors))):
+        if (matrix := factors[mode]) is not None:
+            axes = list(range(partial.ndim))
+            rest = axes[:mode] + axes[mode + 1 :]
+            partial = np.einsum(partial, axes, matrix, [mode, axes[-1]], rest)
+    return partial
+
+
+def inner_along(x: Array, y: Array, mode: int) -> Array:
+    """unfold(x, mode) @ unfold(y, mode).T, for tensors that differ in size only along `mode`."""
+    left, right = around(x, mode), around(y, mode)
+    if left.shape[2] == 1:
+        return left[:, :, 0].T @ right[:, :, 0]
+    if left.shape[0] > 1 and left.shape[2] < 4 * right.shape[1]:
+        rows = unfold(x, mode)
+        return rows @ (rows if y is x else unfold(y, mode)).T
+    total = left[0] @ right[0].T
+    for a, b in zip(left[1:], right[1:]):
+        total += a @ b.T
+    return total
+
+
+def boxes(shape: Sequence[int], steps: Sequence[int]) -> Iterator[Box]:
+    """The boxes of a regular grid, in C order."""
+    cuts = [[slice(i, i + step) for i in range(0, n, step)] for n, step in zip(shape, steps)]
+    return itertools.product(*cuts)

@@ -1,0 +1,47 @@
+"""How much memory a fit aims to use, and how much it may."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from dask.utils import format_bytes
+
+DEFAULT_AIM = 2**30
+
+
+@cache
+def _machine_memory() -> int:
+    """What this process may use, which under Slurm or in a container is not all there is."""
+    from distributed.system import MEMORY_LIMIT
+
+    return int(MEMORY_LIMIT)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes of working memory, apart from the input itself.
+
+    Plans follow from `aim` alone, so that the model does not depend on the machine.
+    """
+
+    aim: int = DEFAULT_AIM
+    strict: bool = False
+    """Whether the user set `aim`. If not, a fit that needs more may take what the machine has."""
+
+    @property
+    def room(self) -> int:
+        """For the answer to one pass. Its partial results and the tiles take the rest."""
+        return self.aim // 4
+
+    def allows(self, nbytes: float) -> bool:
+        """Whether the fit can hold an array of `nbytes` that it cannot do without."""
+        return nbytes <= self.room or (not self.strict and nbytes <= _machine_memory() // 4)
+
+    def require(self, nbytes: float, what: str, remedy: str = "lower the rank") -> None:
+        if not self.allows(nbytes):
+            limit = self.aim if self.strict else _machine_memory()
+            source = "the memory budget is" if self.strict else "this machine has"
+            raise MemoryError(
+                f"Working with {what} ({format_bytes(int(nbytes))}) needs about "
+                f"{format_bytes(int(4 * nbytes))} of memory, but {source} {format_bytes(limit)}. "
+                f"Allow more memory, or {remedy}."
+            )

@@ -1,0 +1,169 @@
+"""What a pass can ask, and how each question splits over tiles."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.products import Array, Box, Factors
+
+
+class Output(NamedTuple):
+    """One array of an answer: the sum of the tiles' shares."""
+
+    shape: tuple[int, ...]
+    modes: tuple[int | None, ...]
+    """The tensor's mode that each axis runs along, if any. A tile adds to its own rows there."""
+
+
+class Question:
+    """A block method, with arguments for the whole tensor that can be cut down to any tile."""
+
+    kernel: str
+    factors: Factors = ()
+    summed: Modes = ()
+    """The modes that no output runs along."""
+    whole: Modes = ()
+    """The modes that every tile must span."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[int, int], Array] = {}
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        """For the kernel on this tile, or with `None` on the whole tensor."""
+        raise NotImplementedError
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        raise NotImplementedError
+
+    def place(self, output: Output, box: Box) -> Box:
+        """Where in an output a tile's share goes."""
+        return tuple(slice(0, n) if m is None else box[m] for n, m in zip(*output))
+
+    def cut_factors(self, box: Box | None) -> Factors:
+        """A tile's rows of each factor. Tiles share these objects, so each is pickled once."""
+        if box is None:
+            return self.factors
+        return [
+            None if f is None else self._rows.setdefault((mode, rows.start), f[rows])
+            for mode, (f, rows) in enumerate(zip(self.factors, box))
+        ]
+
+
+class _Contraction(Question):
+    def __init__(self, factors: Factors, keeps: Sequence[Modes]) -> None:
+        super().__init__()
+        self.keeps = keeps
+        self.factors = [
+            None if all(mode in kept for kept in keeps) else f for mode, f in enumerate(factors)
+        ]
+        self.summed = tuple(
+            mode
+            for mode, f in enumerate(factors)
+            if f is not None and not any(mode in kept for kept in keeps)
+        )
+
+
+class Projection(_Contraction):
+    kernel = "project"
+
+    def __init__(
+        self, factors: Factors, keeps: Sequence[Modes], against: Sequence[Array | None]
+    ) -> None:
+        super().__init__(factors, keeps)
+        self.against = against
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        against = list(self.against)
+        for i, (w, kept) in enumerate(zip(against, self.keeps)):
+            if w is not None and box is not None:
+                along = [f is None and mode not in kept for mode, f in enumerate(self.factors)]
+                against[i] = w[tuple(rows if a else slice(None) for a, rows in zip(along, box))]
+        return self.cut_factors(box), self.keeps, against
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        outputs = []
+        for kept, w in zip(self.keeps, self.against):
+            if w is None:
+                axes = [
+                    (shape[mode], mode) if f is None or mode in kept else (f.shape[1], None)
+                    for mode, f in enumerate(self.factors)
+                ]
+                outputs.append(Output(*zip(*axes)))
+            else:
+                outputs.append(Output((shape[kept[0]], w.shape[kept[0]]), (kept[0], None)))
+        return outputs
+
+
+class Mttkrp(_Contraction):
+    kernel = "mttkrp"
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        return self.cut_factors(box), self.keeps
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        rank = next(f.shape[1] for f in self.factors if f is not None)
+        return [Output((*(shape[m] for m in kept), rank), (*kept, None)) for kept in self.keeps]
+
+
+class Gram(Question):
+    kernel = "gram"
+
+    def __init__(self, mode: int, basis: Array | None) -> None:
+        super().__init__()
+        self.whole, self.basis = (mode,), basis
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        return self.whole[0], self.basis
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        return [Output((shape[self.whole[0]],) * 2, (None, None))]
+
+
+class Residual(Question):
+    kernel = "residual"
+
+    def __init__(self, form: Form) -> None:
+        super().__init__()
+        self.form, self.factors = form, form.factors
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        if box is None:
+            return (self.form,)
+        if isinstance(self.form, Tucker) and any(f is None for f in self.factors):
+            return (Tucker(self.form.cut(box).core, self.cut_factors(box)),)
+        return (self.form._replace(factors=self.cut_factors(box)),)  # type: ignore[arg-type]
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        return [Output((), ())]
+
+
+class Fibres(Question):
+    """Chosen fibres along one mode. Each tile lies in one pencil: a row of chunks along it."""
+
+    kernel = "fibres"
+
+    def __init__(self, mode: int, pencils: dict[Modes, Sequence[Array]]) -> None:
+        """`pencils` maps each pencil's first index in the other modes to indices inside it."""
+        super().__init__()
+        self.mode, self.pencils = mode, pencils
+        ends = np.cumsum([len(index[0]) for index in pencils.values()]).tolist()
+        self._columns = dict(zip(pencils, map(slice, [0, *ends], ends)))
+        self.count = ends[-1]
+
+    def _corner(self, box: Box) -> Modes:
+        return tuple(rows.start for mode, rows in enumerate(box) if mode != self.mode)
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        index = (
+            next(iter(self.pencils.values())) if box is None else self.pencils[self._corner(box)]
+        )
+        return self.mode, index
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        return [Output((shape[self.mode], self.count), (self.mode, None))]
+
+    def place(self, output: Output, box: Box) -> Box:
+        return box[self.mode], self._columns[self._corner(box)]

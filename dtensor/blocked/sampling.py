@@ -1,0 +1,76 @@
+"""Choosing a few fibres that are cheap to read."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor.blocked.questions import Fibres
+from dtensor.blocked.sources import Source
+from dtensor.blocked.tiling import tiles
+from dtensor.kernels.products import Box
+
+MOST_SHARE = 0.25
+_USUAL_SHARE = 1 / 16
+_RUN = 8  # neighbours in memory come with the same cache line
+
+
+class Sample(NamedTuple):
+    question: Fibres
+    boxes: list[Box] | None
+    share: float
+    """Of the data that it reads."""
+
+
+def can_sample(source: Source, mode: int) -> bool:
+    """Whether a whole fibre along `mode` can be had for a small share of a pass."""
+    if source.resident:
+        return source.size / source.shape[mode] >= 1 / MOST_SHARE
+    largest = [np.diff(e).max() / e[-1] for m, e in enumerate(source.edges) if m != mode]
+    return bool(math.prod(largest) <= MOST_SHARE)
+
+
+def choose_fibres(
+    source: Source, mode: int, count: int, tile_bytes: int, rng: np.random.Generator
+) -> Sample:
+    """About `count` fibres along `mode`, spread over the tensor as widely as is cheap."""
+    others = [m for m in range(len(source.shape)) if m != mode]
+    total = source.size // source.shape[mode]
+    count = min(count, int(total * MOST_SHARE))
+    if source.resident:
+        # Runs lie along the outer modes, whatever the layout, so that the sample is the same.
+        outer = (0, len(source.shape) - 1)
+        runs = [min(_RUN, source.shape[m]) if m in outer and count > 1024 else 1 for m in others]
+        grid = [source.shape[m] // run for m, run in zip(others, runs)]
+        picked = _spread(math.prod(grid), count // math.prod(runs), rng)
+        offsets = np.indices(runs).reshape(len(runs), -1)
+        index = [
+            (cell[:, None] * run + offset).ravel()
+            for cell, run, offset in zip(np.unravel_index(picked, grid), runs, offsets)
+        ]
+        return Sample(Fibres(mode, {(): index}), None, len(index[0]) / total)
+
+    grid = [len(source.edges[m]) - 1 for m in others]
+    available = math.prod(grid)
+    needed = math.ceil(count * available / total)
+    wanted = max(needed, min(int(available * _USUAL_SHARE), 4 * needed), 1)
+    depth = source.size * source.dtype.itemsize / available / tile_bytes
+    cuts = [math.ceil(depth) if m == mode else 1 for m in range(len(source.shape))]
+    along = [box[mode] for box in tiles(source, cuts)]
+    pencils, boxes, read = {}, [], 0
+    for cell in zip(*np.unravel_index(_spread(available, wanted, rng), grid)):
+        rows = [slice(*source.edges[m][i : i + 2].tolist()) for m, i in zip(others, cell)]
+        sizes = [r.stop - r.start for r in rows]
+        if read + math.prod(sizes) > total * MOST_SHARE:
+            continue
+        read += math.prod(sizes)
+        picked = _spread(math.prod(sizes), -(-count // wanted), rng)
+        pencils[tuple(r.start for r in rows)] = np.unravel_index(picked, sizes)
+        boxes += [(*rows[:mode], part, *rows[mode:]) for part in along]
+    return Sample(Fibres(mode, dict(pencils)), boxes, read / total)
+
+
+def _spread(population: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Distinct numbers below `population`, one from each of `count` equal ranges."""
+    edges = np.linspace(0, population, min(max(count, 1), population) + 1).astype(np.int64)
+    return rng.integers(edges[:-1], edges[1:])

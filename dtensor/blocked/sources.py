@@ -1,0 +1,161 @@
+"""Where blocks come from: an array in memory, a store, or a Dask graph."""
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from operator import getitem
+from typing import Any
+
+import dask
+import numpy as np
+from dask.core import flatten
+from dask.task_spec import Alias, List, Task, TaskRef
+
+from dtensor.io import Stored, as_array
+from dtensor.kernels.products import Array, Box
+
+
+class Source:
+    """An array with a grid of storage chunks, and a way to read any box of whole chunks."""
+
+    resident = False
+    """Whether it is in this process's memory, where a box is a free view."""
+    worthwhile = 2**26
+    """The bytes past which a larger tile saves nothing."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.shape: tuple[int, ...] = tuple(array.shape)
+        self.dtype: np.dtype = np.dtype(array.dtype)
+        self.size = math.prod(self.shape)
+
+    @property
+    def axes(self) -> Sequence[int]:
+        """The modes, from slowest to fastest varying in storage."""
+        return range(len(self.shape))
+
+    @cached_property
+    def edges(self) -> list[Array]:
+        """For each mode, where its chunks begin and end."""
+        return [np.append(np.arange(0, n, c), n) for n, c in zip(self.shape, self._chunk())]
+
+    @property
+    def graph(self) -> Mapping[Hashable, Any]:
+        """The tasks that reads may refer to."""
+        return {}
+
+    def read(self, box: Box) -> Any:
+        """A task argument that evaluates to the values in `box`."""
+        raise NotImplementedError
+
+    def _chunk(self) -> Sequence[int]:
+        """Contiguous storage has no chunks, but is read best in runs of some length."""
+        chunk, run = [1] * len(self.shape), 2**13 if self.resident else 2**16
+        run //= self.dtype.itemsize
+        for mode in reversed(self.axes):
+            chunk[mode] = min(self.shape[mode], max(run, 1))
+            run = -(-run // self.shape[mode])
+        return chunk
+
+
+class InMemory(Source):
+    resident = True
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return sorted(range(len(self.shape)), key=lambda mode: -abs(self.array.strides[mode]))
+
+    def read(self, box: Box) -> Any:
+        return self.array[box]
+
+
+class InStore(Source):
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.array.axes
+
+    def read(self, box: Box) -> Any:
+        return Task(None, getitem, self.array, box)
+
+    def _chunk(self) -> Sequence[int]:
+        return self.array.chunks or super()._chunk()
+
+
+class InGraph(Source):
+    worthwhile = 2**23  # joining chunks costs a copy
+
+    @cached_property
+    def _optimized(self) -> Any:
+        x = self.array
+        return x.optimize() if hasattr(x, "optimize") else dask.optimize(x)[0]
+
+    @cached_property
+    def graph(self) -> Mapping[Hashable, Any]:
+        return dict(self._optimized.__dask_graph__())
+
+    @cached_property
+    def edges(self) -> list[Array]:
+        return [np.unique(np.cumsum((0, *sizes))) for sizes in self._optimized.chunks]
+
+    @cached_property
+    def _numbers(self) -> list[Array]:
+        """Dask's index of each chunk that is not empty."""
+        return [np.flatnonzero(sizes) for sizes in self._optimized.chunks]
+
+    @cached_property
+    def _name(self) -> Hashable:
+        return next(flatten(self._optimized.__dask_keys__()))[0]
+
+    def read(self, box: Box) -> Any:
+        spans = [np.searchsorted(e, (rows.start, rows.stop)) for e, rows in zip(self.edges, box)]
+        numbers = [n[low:high].tolist() for n, (low, high) in zip(self._numbers, spans)]
+        chunks = [self._node((self._name, *index)) for index in itertools.product(*numbers)]
+        if len(chunks) == 1:
+            return chunks[0]
+        edges = [e[low : high + 1] - e[low] for e, (low, high) in zip(self.edges, spans)]
+        return Task(None, _join, List(*chunks), edges)
+
+    def _node(self, key: Any) -> Any:
+        """A chunk's own task, to be nested in the kernel's: then chunks cannot pile up."""
+        node = self.graph.get(key)
+        while isinstance(node, Alias) and node.target != node.key:
+            node = self.graph.get(node.target)
+        return node if isinstance(node, Task) else TaskRef(key)
+
+
+def _join(chunks: list[Array], edges: list[Array]) -> Array:
+    masked = any(isinstance(chunk, np.ma.MaskedArray) for chunk in chunks)
+    tile = (np.ma if masked else np).empty([e[-1] for e in edges], chunks[0].dtype)
+    cuts = [list(itertools.starmap(slice, itertools.pairwise(e.tolist()))) for e in edges]
+    for box, chunk in zip(itertools.product(*cuts), chunks):
+        tile[box] = chunk
+    return tile
+
+
+def as_source(x: Any) -> Source:
+    """Wrap any accepted input, refusing what its metadata shows to be no real tensor."""
+    array = as_array(x)
+    if np.dtype(array.dtype).kind not in "biuf":
+        raise TypeError(f"The tensor must hold real numbers, but its dtype is {array.dtype}.")
+    if any(math.isnan(n) for n in array.shape):
+        raise ValueError(
+            "The dask array has unknown chunk sizes. Call x.compute_chunk_sizes() first."
+        )
+    if len(array.shape) < 2:
+        raise ValueError(
+            f"A tensor needs at least 2 modes, but the shape is {array.shape}. "
+            "Reshape it so that each mode is an axis."
+        )
+    if 0 in array.shape:
+        raise ValueError(
+            f"Mode {array.shape.index(0)} has size 0 (the shape is {array.shape}), so there is "
+            "nothing to decompose. Check the selection that made it."
+        )
+    if isinstance(array, np.ndarray):
+        return InMemory(array)
+    if isinstance(array, Stored):
+        return InStore(array)
+    if dask.is_dask_collection(array):
+        return InGraph(array)
+    raise TypeError(f"Cannot decompose a {type(array).__name__}; pass a dense array.")

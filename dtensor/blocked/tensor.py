@@ -1,0 +1,211 @@
+"""The tensor as solvers see it: something that answers questions, at one pass each."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dtensor.blocked import sampling, tiling
+from dtensor.blocked.budget import DEFAULT_AIM, Budget
+from dtensor.blocked.graph import Scheduler
+from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
+from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, Residual
+from dtensor.blocked.sources import InMemory, Source, as_source
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.forms import Form
+from dtensor.kernels.products import Array, Box, Factors
+from dtensor.kernels.reading import SAFE_ENERGY, Reading
+
+_DIRECT_BYTES = 2**23  # in memory, less than this is done before a graph would have started
+_TILE_BYTES = 2**26
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class BlockedTensor:
+    """A tensor in memory, on disk or on a cluster.
+
+    Answers concern the data times `scale`, which is 1 unless the values are extreme.
+    """
+
+    def __init__(self, source: Source, budget: Budget, meter: Meter | None = None) -> None:
+        self.source = source
+        self.budget = budget
+        self.meter = meter or Meter()
+        self.shape, self.size, self.ndim = source.shape, source.size, len(source.shape)
+        self.dtype = _SINGLE if source.dtype.newbyteorder("=") == _SINGLE else _DOUBLE
+        """Of a model of this tensor."""
+        self.name = "dtensor"
+        """Begins the names of its tasks."""
+        self.scale = 1.0
+        self.precision = _DOUBLE
+        """Of the products on each tile."""
+        self._energy: float | None = None
+        self._copy: BlockedTensor | None = None
+        self._checks_range = True
+        self._rescaled = False
+
+    @property
+    def energy(self) -> float:
+        """The squared norm. The first whole pass measures it, at no extra read."""
+        if self._energy is None:
+            self.project([np.zeros((n, 1)) for n in self.shape])
+        assert self._energy is not None
+        return self._energy
+
+    def allow_single(self) -> None:
+        """Multiply in float32, if that holds every value exactly and the time matters."""
+        if np.can_cast(self.source.dtype, _SINGLE) and self.size > 2**22:
+            self.precision = _SINGLE
+
+    def require_double(self) -> None:
+        if self.precision != _DOUBLE:
+            self.precision, self._energy = _DOUBLE, None
+
+    def holding(self, values: Array) -> "BlockedTensor":
+        """A tensor for an intermediate result in memory. Reading it costs no passes."""
+        tensor = BlockedTensor(InMemory(values), self.budget)
+        tensor.precision, tensor.dtype = values.dtype, self.dtype
+        tensor._checks_range = False
+        return tensor
+
+    def load(self) -> None:
+        """Read a small tensor once, and answer all later questions from that copy."""
+        self.require_double()
+        values = np.ascontiguousarray(self.project([None] * self.ndim))
+        self._copy = self.holding(values)
+        self.source = self._copy.source
+        self.meter.limit = math.inf  # nothing more will be read
+
+    def project(self, factors: Factors) -> Array:
+        """X ×_n factors[n]ᵀ over the modes that have a factor."""
+        return self.views(factors, [()])[0]
+
+    def views(
+        self,
+        factors: Factors,
+        keeps: Sequence[Modes],
+        against: Sequence[Array | None] | None = None,
+    ) -> list[Array]:
+        """Several projections from one pass, each leaving some modes uncontracted.
+
+        Where `against` has a tensor W, that view keeps one mode n, and comes back as
+        unfold(view, n) @ unfold(W, n).T, which is small even if the view is not.
+        """
+        return self.ask(Projection(factors, keeps, against or [None] * len(keeps)))
+
+    def mttkrp(self, factors: Factors, keeps: Sequence[Modes]) -> list[Array]:
+        """Products with the Khatri-Rao matrix of all but the kept modes, from one pass.
+
+        Each has the kept modes' axes, then one for the rank.
+        """
+        return self.ask(Mttkrp(factors, keeps))
+
+    def gram(self, mode: int, basis: Array | None = None) -> Array:
+        """Bᵀ X(n) X(n)ᵀ B for a square `basis` B. Needs `spans(mode)`."""
+        return self.ask(Gram(mode, basis))[0].astype(np.float64, copy=False)
+
+    def error(self, form: Form) -> float:
+        """‖X − form‖ / ‖X‖, from the differences themselves."""
+        self.require_double()
+        distance = float(self.ask(Residual(form))[0])
+        if self.energy == 0:
+            return 0.0 if distance == 0 else math.inf
+        return math.sqrt(distance / self.energy)
+
+    def measure(self, form: Form) -> float:
+        """The `error` of a model in the data's own units."""
+        try:
+            return self.error(form.times(self.scale))
+        except Rescaled:
+            return self.measure(form)
+
+    def fibres(self, mode: int, count: int, rng: np.random.Generator) -> Array:
+        """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`."""
+        sample = sampling.choose_fibres(self.source, mode, count, self._tile_bytes(1), rng)
+        return self.ask(sample.question, sample.boxes, sample.share)[0]
+
+    def can_sample(self, mode: int) -> bool:
+        return sampling.can_sample(self.source, mode)
+
+    def spans(self, mode: int) -> bool:
+        """Whether one task can hold whole fibres along `mode`, and their Gram matrix."""
+        across = [int(np.diff(e).max()) for m, e in enumerate(self.source.edges) if m != mode]
+        pencil = self.shape[mode] * math.prod(across) * self.source.dtype.itemsize
+        held = 0 if self.source.resident else pencil
+        return max(held, 4 * 8 * self.shape[mode] ** 2) <= self.budget.room
+
+    def traffic(self, widths: Sequence[int]) -> float:
+        """The size of all tiles' partial results, over the data's, if modes shrink to `widths`.
+
+        A width of 0 keeps the mode. Chunks that are thin in a contracted mode make this large.
+        """
+        modes = [mode for mode, width in enumerate(widths) if width]
+        cuts = [1] * self.ndim
+        if not self.source.resident:
+            cuts = tiling.plan_cuts(self.source, self._tile_bytes(2), widths, modes)
+        return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
+
+    def ask(
+        self, question: Question, boxes: list[Box] | None = None, share: float | None = None
+    ) -> list[Array]:
+        """Answer a question from every tile, or from `boxes`, which are `share` of the data."""
+        if self._copy is not None:
+            return self._copy.ask(question, boxes, share)
+        measure = self._energy is None
+        reading = Reading(self.precision, self.scale, measure)
+        meter, source = self.meter, self.source
+        done = meter.passes
+        meter.charge(1.0 if share is None else share)
+        small = source.size * self.precision.itemsize <= _DIRECT_BYTES
+        if source.resident and boxes is None and (small or share is not None):
+            arrays, energy, peak = ask_directly(source.array, question, reading)
+        else:
+
+            def advance(entries: int) -> None:
+                nonlocal done
+                done += entries / self.size
+                meter.show(done)
+
+            scheduler = Scheduler(source)
+            label = f"{self.name}_{question.kernel}"
+            boxes = boxes or self._tiles(question, scheduler)
+            arrays, energy, peak = ask_tiles(
+                scheduler, boxes, question, reading, label, self.budget.room, advance
+            )
+        if measure:
+            # A sample may suggest a scale, but only a whole pass may change it.
+            if self._checks_range and peak and (share is None or not self._rescaled):
+                self._check_range(energy, peak)
+            if share is None:
+                self._energy = energy
+        return arrays
+
+    def _check_range(self, energy: float, peak: float) -> None:
+        if not SAFE_ENERGY[0] < energy < SAFE_ENERGY[1]:
+            self.scale = 2.0 ** min(-math.frexp(peak)[1], 1000)
+            self._rescaled = True
+            self.require_double()
+            raise Rescaled
+
+    def _tile_bytes(self, threads: int) -> int:
+        # Reading a tile can hold it twice: as chunks, and joined.
+        return min(_TILE_BYTES, self.budget.aim // (8 * threads))
+
+    def _tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
+        nbytes = self.size * self.source.dtype.itemsize
+        even = max(nbytes // (2 * scheduler.threads * scheduler.workers), 2**21)
+        tile_bytes = min(self._tile_bytes(scheduler.threads), even + even // 16)
+        widths = [0 if f is None else f.shape[1] for f in question.factors] or [0] * self.ndim
+        cuts = tiling.plan_cuts(self.source, tile_bytes, widths, question.summed, question.whole)
+        return tiling.tiles(self.source, cuts, question.summed)
+
+
+def as_blocked(x: Any, memory: int | None = None, meter: Meter | None = None) -> BlockedTensor:
+    """Wrap any accepted input, reading nothing. `memory` is a budget in bytes."""
+    source = as_source(x)
+    if memory is not None:
+        return BlockedTensor(source, Budget(memory, strict=True), meter)
+    # Whoever holds the whole tensor in memory can spare a part of its size.
+    held = source.size * source.dtype.itemsize if source.resident else 0
+    return BlockedTensor(source, Budget(max(DEFAULT_AIM, held // 2)), meter)

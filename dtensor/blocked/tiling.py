@@ -1,0 +1,71 @@
+"""Grouping storage chunks into tiles, each the work of one task."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtensor.blocked.sources import Source
+from dtensor.kernels.products import Box
+
+_FACTOR_ENTRIES = 2**18  # the most of one factor that a task should carry
+
+
+def plan_cuts(
+    source: Source,
+    tile_bytes: int,
+    widths: Sequence[int],
+    summed: Sequence[int] = (),
+    whole: Sequence[int] = (),
+) -> list[int]:
+    """Into how many parts to cut each mode.
+
+    `widths` are the columns that each mode is contracted to (0 if it is not), and `summed` the
+    modes that no output keeps. A tile first grows where contraction would otherwise barely
+    shrink it, and then in storage order. It always spans the modes in `whole`.
+    """
+    shape = source.shape
+    cuts = [1 if mode in whole else len(e) - 1 for mode, e in enumerate(source.edges)]
+
+    def extent(mode: int) -> float:
+        return shape[mode] / cuts[mode]
+
+    def grow(mode: int, limit: int) -> bool:
+        most = cuts[mode] * source.dtype.itemsize * source.size / math.prod(cuts) / limit
+        if not source.resident:
+            most = max(most, shape[mode] * widths[mode] / _FACTOR_ENTRIES)
+        fewer = max(math.ceil(most), (cuts[mode] + 1) // 2)
+        if fewer >= cuts[mode]:
+            return False
+        cuts[mode] = fewer
+        return True
+
+    def wanted(mode: int) -> float:
+        if mode in summed and source.resident:
+            return math.inf if len(summed) == 1 else 4 * widths[mode]
+        return (16 if mode in summed else 4) * widths[mode]
+
+    growing = [mode for mode in source.axes if widths[mode]]
+    while growing := [mode for mode in growing if extent(mode) < wanted(mode)]:
+        mode = max(reversed(growing), key=lambda m: widths[m] / extent(m))
+        if not grow(mode, tile_bytes):
+            growing.remove(mode)
+    for mode in reversed(source.axes):
+        while grow(mode, min(tile_bytes, source.worthwhile)):
+            pass
+    return cuts
+
+
+def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> list[Box]:
+    """The tiles, ordered so that those which add into the same block of an output are adjacent."""
+    ranges = []
+    for edges, count in zip(source.edges, cuts):
+        if count < len(edges) - 1:
+            edges = np.unique(edges[np.searchsorted(edges, np.linspace(0, edges[-1], count + 1))])
+        ranges.append(list(itertools.starmap(slice, itertools.pairwise(edges.tolist()))))
+    order = sorted(source.axes, key=lambda mode: mode in summed)
+    position = [order.index(mode) for mode in range(len(order))]
+    return [
+        tuple(box[p] for p in position) for box in itertools.product(*(ranges[m] for m in order))
+    ]

@@ -1,0 +1,53 @@
+"""How raw values become numbers to compute with, and what can be wrong with them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor.kernels.products import Array, Box
+
+SAFE_ENERGY = (2.0**-60, 2.0**100)
+"""Squared norms in this range neither underflow nor overflow, even in float32."""
+
+
+class Reading(NamedTuple):
+    """What a pass does to each value, whatever its question."""
+
+    dtype: np.dtype
+    scale: float = 1.0
+    """A power of two, so that scaling is exact."""
+    measure: bool = False
+    """Whether to sum the squared norm on the way."""
+
+
+class GapFound(ValueError):
+    """A read met a NaN or a masked entry."""
+
+
+def _first(flags: Array, box: Box) -> tuple[int, ...]:
+    index = np.unravel_index(np.argmax(flags), flags.shape)
+    return tuple(int(i + rows.start) for i, rows in zip(index, box))
+
+
+def _gap(flags: Array, box: Box) -> GapFound:
+    return GapFound(
+        f"The tensor has a missing value (NaN or masked) at index {_first(flags, box)}. "
+        "Fill or drop missing values first."
+    )
+
+
+def unmasked(values: Array, box: Box) -> Array:
+    """The plain array behind a block. NumPy's products would use a masked array's hidden values."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise _gap(np.ma.getmaskarray(values), box)
+    return np.asarray(values)
+
+
+def peak(values: Array, box: Box) -> float:
+    """The largest magnitude in a block. Raises, naming an index, if any value is not finite."""
+    top = max(abs(float(values.max())), abs(float(values.min())))
+    if np.isfinite(top):
+        return top
+    if (infinite := np.isinf(values)).any():
+        raise ValueError(f"The tensor has an infinite value at index {_first(infinite, box)}.")
+    raise _gap(np.isnan(values), box)

@@ -1,0 +1,87 @@
+"""Orthonormal bases and leading singular vectors of matrices in memory."""
+
+import numpy as np
+
+from dtensor.kernels.products import Array
+
+
+def orthonormal(matrix: Array) -> Array:
+    """An orthonormal basis whose first j columns span the first j of `matrix`, for every j."""
+    if len(matrix) > 8 * matrix.shape[1] and matrix.size > 2048:
+        # Cholesky QR is several times as fast on tall matrices, and exact if run twice.
+        basis = matrix
+        for _ in range(2):
+            gram = basis.T @ basis
+            try:
+                root = np.linalg.cholesky(gram)
+            except np.linalg.LinAlgError:
+                break
+            independence = np.min(root.diagonal() ** 2 / gram.diagonal())
+            if not independence > 1e-9:
+                break
+            basis = basis @ np.linalg.inv(root).T
+            if independence > 0.5:
+                return basis
+    return np.linalg.qr(matrix)[0]
+
+
+def widen(basis: Array, width: int, rng: np.random.Generator) -> Array:
+    """`basis` with random orthonormal columns added until it has `width`."""
+    if basis.shape[1] >= width:
+        return basis
+    fresh = rng.standard_normal((len(basis), width - basis.shape[1]))
+    added = orthonormal(np.hstack([basis, fresh]))
+    added[:, : basis.shape[1]] = basis
+    return added
+
+
+def random_basis(size: int, width: int, rng: np.random.Generator) -> Array:
+    return orthonormal(rng.standard_normal((size, width)))
+
+
+def resolves(energies: Array, count: int) -> bool:
+    """Whether a Gram matrix with these descending eigenvalues gives `count` accurate vectors.
+
+    Squaring hides singular values below 1e-8 of the largest. That does no harm if those kept
+    are all large, or if what is dropped is larger than the damage.
+    """
+    dropped = energies[min(count, len(energies) - 1)]
+    return bool(energies[count - 1] > 1e-4 * energies[0] or dropped > 1e-11 * energies[0])
+
+
+def leading(matrix: Array, count: int) -> Array:
+    """The `count` leading left singular vectors, completed if the matrix has too few."""
+    rows, columns = matrix.shape
+    found = min(count, columns)
+    tall = rows > columns
+    energies, vectors = np.linalg.eigh(matrix.T @ matrix if tall else matrix @ matrix.T)
+    if resolves(energies[::-1], found):
+        vectors = np.ascontiguousarray(vectors[:, : -found - 1 : -1])
+        basis = orthonormal(matrix @ vectors) if tall else vectors
+    else:
+        square = matrix if tall else np.linalg.qr(matrix.T, mode="r").T
+        basis = np.linalg.svd(square, full_matrices=False)[0][:, :found]
+    return basis if found == count else widen(basis, count, np.random.default_rng(0))
+
+
+def improve(matrix: Array, basis: Array) -> Array:
+    """Move `basis` towards the leading left singular vectors, and order it like them.
+
+    One step of block Krylov iteration: it costs three products, where `leading` costs the
+    eigenvectors of a whole Gram matrix. The result never captures less than `basis`.
+    """
+    width = basis.shape[1]
+    if min(matrix.shape) <= 3 * width + 16:
+        return leading(matrix, width)
+    space = orthonormal(np.hstack([basis, outside(power_step(matrix, basis), basis)]))
+    return space @ leading(space.T @ matrix, width)
+
+
+def power_step(matrix: Array, basis: Array) -> Array:
+    """A matrix with the span of matrix @ matrix.T @ basis, its condition number not squared."""
+    return matrix @ orthonormal(matrix.T @ basis)
+
+
+def outside(matrix: Array, basis: Array) -> Array:
+    """The part of each column of `matrix` that is orthogonal to `basis`."""
+    return matrix - basis @ (basis.T @ matrix)

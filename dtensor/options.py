@@ -1,0 +1,112 @@
+"""Checking what users pass, once, before any read."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from dask.utils import parse_bytes
+
+from dtensor.kernels.products import Array
+from dtensor.models import CPModel, TuckerModel
+
+_LEAST_MEMORY = 2**20
+
+
+def integer(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def number(value: Any, name: str, least: float = 0.0) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not least <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least {least:g}, not {value}.")
+    return float(value)
+
+
+def memory_bytes(memory: Any) -> int | None:
+    if memory is None:
+        return None
+    try:
+        nbytes = parse_bytes(memory) if isinstance(memory, str) else int(number(memory, "memory"))
+    except ValueError:
+        raise ValueError(f'memory must be a size such as "4GB", not {memory!r}.') from None
+    if nbytes < _LEAST_MEMORY:
+        raise ValueError(f'memory={memory!r} is under 1 MiB. Give it a unit, as in "4GB".')
+    return nbytes
+
+
+def mode_name(mode: int, dims: Sequence[Any] | None) -> str:
+    return f"mode {mode}" if dims is None else f"mode {mode} ({dims[mode]!r})"
+
+
+def tucker_ranks(rank: Any, shape: Sequence[int], dims: Sequence[Any] | None) -> list[int | None]:
+    """One rank or `None` per mode, from an integer, a sequence or a mapping from names."""
+    if isinstance(rank, Mapping):
+        if dims is None:
+            raise ValueError(
+                "rank is a mapping, but the tensor's dimensions have no names. "
+                "Pass an xarray.DataArray, or one rank per mode."
+            )
+        if unknown := [name for name in rank if name not in dims]:
+            raise ValueError(f"rank names {unknown[0]!r}, but the dimensions are {tuple(dims)}.")
+        rank = [rank.get(name) for name in dims]
+    if isinstance(rank, np.ndarray):
+        rank = rank.tolist()
+    if isinstance(rank, str) or not isinstance(rank, Sequence):
+        return [min(integer(rank, "rank"), size) for size in shape]
+    if len(rank) != len(shape):
+        raise ValueError(
+            f"rank={tuple(rank)} has {len(rank)} entries, but shape {tuple(shape)} has "
+            f"{len(shape)} modes. Give one per mode; None leaves a mode uncompressed."
+        )
+    ranks: list[int | None] = []
+    for mode, (entry, size) in enumerate(zip(rank, shape)):
+        name = f"The rank of {mode_name(mode, dims)}"
+        ranks.append(None if entry is None else integer(entry, name))
+        if entry is not None and entry > size:
+            raise ValueError(f"{name} is {entry}, but that mode has only {size} entries.")
+    if not any(ranks):
+        raise ValueError("rank leaves every mode uncompressed. Give at least one mode a rank.")
+    return ranks
+
+
+def initial(init: Any, shape: Sequence[int]) -> tuple[Array | None, list[Array | None]]:
+    """The core or weights, if given, and the factors, of a model, a pair or a list of factors."""
+    head = None
+    if isinstance(init, TuckerModel | CPModel):
+        init = tuple(init)
+    if isinstance(init, str) or not hasattr(init, "__iter__"):
+        raise TypeError(
+            f"init must be a model, a (core or weights, factors) pair or a list of factors, "
+            f"not {init!r}. For another random start, change seed."
+        )
+    factors = list(init)
+    if len(factors) == 2 and _is_factor_list(factors[1]):
+        head, factors = factors[0], list(factors[1])
+    if len(factors) != len(shape):
+        raise ValueError(f"init has {len(factors)} factors, but the tensor has {len(shape)} modes.")
+    arrays = [None if f is None else np.array(f, dtype=np.float64) for f in factors]
+    for mode, (f, size) in enumerate(zip(arrays, shape)):
+        if f is not None and (f.ndim != 2 or len(f) != size):
+            raise ValueError(f"Factor {mode} of init has shape {f.shape}, but needs {size} rows.")
+    head = None if head is None else np.array(head, dtype=np.float64)
+    if not all(np.isfinite(a).all() for a in (head, *arrays) if a is not None):
+        raise ValueError("init holds values that are not finite.")
+    return head, arrays
+
+
+def _is_factor_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and all(f is None or np.ndim(f) == 2 for f in value)
+
+
+def check_widths(factors: Sequence[Array | None], ranks: Sequence[int | None]) -> None:
+    widths = tuple(None if f is None else f.shape[1] for f in factors)
+    if widths != tuple(ranks):
+        raise ValueError(f"The factors of init have {widths} columns, but need {tuple(ranks)}.")

@@ -1,0 +1,1 @@
+"""The mathematics. Solvers ask a tensor questions, and know nothing of Dask."""

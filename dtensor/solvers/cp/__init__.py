@@ -1,0 +1,1 @@
+"""CP solvers, one file per method."""

@@ -1,0 +1,126 @@
+"""The default CP: compress with Tucker, solve the core from several starts, then polish."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Kruskal, Tucker
+from dtensor.kernels.products import energy
+from dtensor.solvers.cp.als import Als, normalized, random_start
+from dtensor.solvers.cp.gauss_newton import GaussNewton
+from dtensor.solvers.cp.starts import algebraic_start, best_of
+from dtensor.solvers.driver import Solver, State, assess, iterate
+from dtensor.solvers.tucker.one_pass import OnePass
+from dtensor.solvers.tucker.subspace import SubspaceIteration
+
+_STARTS = 4
+_CORE_STEPS = 200
+_COMPRESSION_PASSES = 3
+
+
+class CompressedCp(Solver):
+    """The first sweep compresses and solves the core. Each later one polishes, in one pass."""
+
+    tol = 1e-3
+    max_sweeps = 1000
+
+    def __init__(
+        self, tensor: BlockedTensor, rank: int, seed: int, init: Kruskal | None, starts: int | None
+    ) -> None:
+        super().__init__(tensor, seed)
+        self.rank, self.init, self.starts = rank, init, starts
+
+    def sweep(self, state: State | None, number: int) -> State:
+        if state is None:
+            return self._start()
+        if "step" in state.carry:
+            return GaussNewton(self.tensor, state.form).sweep(state, number)
+        polish = GaussNewton(self.tensor, state.form, damping=state.carry.get("damping"))
+        return polish.sweep(None, number)
+
+    def _start(self) -> State:
+        tensor, rank = self.tensor, self.rank
+        spare = self._spare()
+        if self.init is not None and (self.starts or 1) == 1:
+            return replace(Als(tensor, self.init, self.seed).sweep(None, 0), change=math.inf)
+        if spare is None:
+            return best_of(self.starts or 1, self._from_whole)
+        ranks = [min(rank, n) for n in tensor.shape]
+        if tensor.meter.allows(2):
+            compress = SubspaceIteration(tensor, ranks, self.seed, spare=spare)
+            bound = iterate(compress, compress.tol, _COMPRESSION_PASSES)
+        else:
+            bound = OnePass(tensor, ranks, self.seed).sweep(None, 0)
+        wide = bound.carry.get("wide", bound.form)
+        model, distance, damping = self._solve_core(wide, bound)
+        # The core's residual and what compression lost are orthogonal.
+        narrow_loss = energy(wide.core) - energy(bound.form.core)
+        explained = (1 - bound.error**2) * tensor.energy + narrow_loss - distance
+        if bound.exact:
+            state = assess(tensor, model, explained, carry={"damping": damping})
+        else:
+            state = State(model, math.sqrt(bound.error**2 + distance / (tensor.energy or 1)), False)
+        # No CP model beats the best Tucker model of its rank, so polishing can gain only the gap,
+        # and whatever that Tucker model is itself short of its best.
+        gap = 1 - bound.error / state.error if state.error else 0.0
+        return replace(state, change=max(gap, SubspaceIteration.tol / 10))
+
+    def _spare(self) -> int | None:
+        """How much wider than the rank to make the core. `None` if no core would fit."""
+        usual = max(4, self.rank // 2 + 1) if self.tensor.ndim < 5 else 2
+        for spare in (usual, 2):
+            entries = math.prod(min(self.rank + spare, n) for n in self.tensor.shape)
+            if 8 * entries <= self.tensor.budget.room / 4:
+                return spare
+        return None
+
+    def _solve_core(self, wide: Tucker, bound: State) -> tuple[Kruskal, float, float]:
+        """The model, its squared distance from `wide`, and the damping that it ended with."""
+        size = math.sqrt(energy(wide.core)) or 1.0
+        values = wide.core / size
+        core = self.tensor.holding(values)
+        least = bound.error**2 * self.tensor.energy / size**2
+        lost = max(least - (energy(values) - energy(bound.form.core) / size**2), 0.0)
+        bases = [np.asarray(f) for f in wide.factors]
+        tol = max(self.tol / 100, 1e-12)
+
+        def solve(number: int) -> State:
+            rng = self.rng(number)
+            if self.init is not None and number == 0:
+                start = normalized([q.T @ f for q, f in zip(bases, self.init.factors)])
+                start = Kruskal(np.zeros(self.rank), start.factors)
+            elif number == (self.init is not None):
+                start = algebraic_start(values, self.rank, rng)
+            else:
+                start = random_start(core.shape, self.rank, rng)
+            return _descend(core, start, 1 if number == 0 else 5, tol, _CORE_STEPS, lost)
+
+        def enough(results: list[State]) -> bool:
+            """Whether the best start is at the Tucker bound, or another has confirmed it."""
+            squares = sorted(state.error**2 + lost for state in results)
+            close = 1 + 20 * tol
+            return squares[0] <= least * close + 1e-28 or (
+                len(squares) > 1 and squares[1] <= squares[0] * close
+            )
+
+        best = best_of(self.starts or _STARTS, solve, None if self.starts else enough)
+        weights, factors = best.form
+        model = Kruskal(weights * size, [q @ f for q, f in zip(bases, factors)])
+        return model, best.error**2 * size**2 * core.energy, best.carry["damping"]
+
+    def _from_whole(self, number: int) -> State:
+        start = random_start(self.tensor.shape, self.rank, self.rng(number))
+        start = self.init if self.init is not None and number == 0 else start
+        return _descend(self.tensor, start, 5, self.tol / 100, _CORE_STEPS)
+
+
+def _descend(
+    tensor: BlockedTensor, start: Kruskal, sweeps: int, tol: float, steps: int, lost: float = 0.0
+) -> State:
+    """A few sweeps of ALS, which is safer far from a solution, and then Gauss-Newton."""
+    state = iterate(Als(tensor, start, 0), 0, sweeps)
+    if not tensor.meter.allows(1):
+        return state
+    return iterate(GaussNewton(tensor, state.form, lost), tol, steps)

@@ -1,0 +1,144 @@
+"""The one loop: solvers take sweeps, and this decides when to stop."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, OutOfPasses
+from dtensor.kernels.forms import Form, Kruskal
+
+_ROUNDING = 16  # machine epsilons lost, at worst, in a difference of squared norms
+_ACCURACY = 0.02  # of a squared error, which is 1% of the error
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a solver knows after a sweep. Solvers keep nothing else between sweeps."""
+
+    form: Any
+    """The model so far: a `Tucker` or a `Kruskal`."""
+    error: float
+    exact: bool = True
+    """Whether `error` is the true error of `form`, rather than an estimate."""
+    change: float | None = None
+    """What to compare with `tol`, if not the fall in error since the last sweep."""
+    carry: Mapping[str, Any] = field(default_factory=dict)
+    """Arrays, forms, numbers and lists of them, for the next sweep."""
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """This sweep's entries in the report's details."""
+
+
+class Solver:
+    """A method, bound to a tensor and its settings."""
+
+    tol = 1e-6
+    max_sweeps = 100
+    """The defaults that suit this method."""
+    direct = False
+    """Whether the first sweep is the whole method."""
+
+    def __init__(self, tensor: BlockedTensor, seed: int) -> None:
+        self.tensor, self.seed = tensor, seed
+
+    def rng(self, *key: int) -> np.random.Generator:
+        """Draws that depend only on the seed and `key`, so that a state needs no generator."""
+        return np.random.default_rng([self.seed, *key])
+
+    def sweep(self, state: State | None, number: int) -> State:
+        """The next state; the first, if `state` is `None`. Sweeps are numbered from 0."""
+        raise NotImplementedError
+
+    def finish(self, state: State) -> State:
+        """Whatever remains once the sweeps have stopped."""
+        return state
+
+
+@dataclass
+class Run:
+    """A fit under way."""
+
+    state: State | None = None
+    history: list[float] = field(default_factory=list)
+    records: list[Mapping[str, Any]] = field(default_factory=list)
+    stop_reason: str | None = None
+
+
+def iterate(
+    solver: Solver,
+    tol: float,
+    max_sweeps: int,
+    run: Run | None = None,
+    after_sweep: Callable[[Run], bool] | None = None,
+) -> State:
+    """Sweep until there is a reason to stop, which `after_sweep` gives by returning true."""
+    run = run or Run()
+    while run.stop_reason is None:
+        try:
+            state = solver.sweep(run.state, len(run.history))
+        except OutOfPasses:
+            if run.state is None:
+                raise
+            run.stop_reason = "max_passes"
+            break
+        if solver.direct or (tol > 0 and _settled(state, run.state, tol, solver.tensor)):
+            run.stop_reason = "converged"
+        elif len(run.history) + 1 >= max_sweeps:
+            run.stop_reason = "max_sweeps"
+        run.state = state
+        run.history.append(state.error)
+        run.records.append(state.record)
+        if after_sweep is not None and after_sweep(run):
+            run.stop_reason = run.stop_reason or "callback"
+    assert run.state is not None
+    return solver.finish(run.state)
+
+
+def _settled(state: State, previous: State | None, tol: float, tensor: BlockedTensor) -> bool:
+    if state.exact and state.error <= rounding_error(tensor):
+        return True
+    if state.change is not None:
+        return state.change < tol
+    # A method that only descends has reached its rounding errors if it fails to.
+    return previous is not None and previous.error - state.error < tol * previous.error
+
+
+def rounding_error(tensor: BlockedTensor) -> float:
+    """A relative error that rounding alone explains."""
+    return max(float(np.finfo(tensor.dtype).eps), 10 * float(np.finfo(np.float64).eps))
+
+
+def uncertainty(tensor: BlockedTensor) -> float:
+    """Of a squared relative error that was found by subtracting squared norms."""
+    return _ROUNDING * float(np.finfo(tensor.precision).eps)
+
+
+def can_subtract(tensor: BlockedTensor, squared_error: float) -> bool:
+    return squared_error * _ACCURACY > uncertainty(tensor)
+
+
+def assess(tensor: BlockedTensor, form: Form, explained: float, **fields: Any) -> State:
+    """The state for a model M, given 2⟨X, M⟩ − ‖M‖².
+
+    That gives the error without a read, unless cancellation would spoil it. Then it costs a
+    pass, and is left as an estimate if that pass is forbidden.
+    """
+    if tensor.energy == 0:
+        return State(form, 0.0, **fields)
+    squared = 1 - explained / tensor.energy
+    growth = 1.0
+    if isinstance(form, Kruskal):  # components that cancel magnify rounding
+        growth = max(1.0, float(np.linalg.norm(form.weights)) / math.sqrt(tensor.energy))
+    if can_subtract(tensor, squared / growth):
+        return State(form, math.sqrt(squared), **fields)
+    if not tensor.meter.allows(1):
+        return State(form, math.sqrt(max(squared, uncertainty(tensor))), False, **fields)
+    return State(form, tensor.error(form), **fields)
+
+
+def relative_gain(tensor: BlockedTensor, gain: float, error: float) -> float:
+    """The relative fall in `error` if the squared distance falls by `gain`."""
+    squared = error**2 * tensor.energy
+    return gain / (2 * squared) if squared else 0.0

@@ -1,0 +1,72 @@
+"""The dimension tree: a whole sweep's contractions from two passes, at any order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import combinations, pairwise
+from typing import Any
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.products import Array, contract_columns, only, project, without
+
+
+def projections(
+    tensor: BlockedTensor, factors: list[Any], modes: Sequence[int]
+) -> Iterator[tuple[int, Array]]:
+    """For each mode in turn, the tensor contracted with all other factors.
+
+    The caller replaces `factors[mode]` before it takes the next, which then uses the new value.
+    """
+    widths = [n if f is None else f.shape[1] for n, f in zip(tensor.shape, factors)]
+
+    def entries(group: Modes) -> int:
+        return math.prod(n if m in group else widths[m] for m, n in enumerate(tensor.shape))
+
+    for group in _groups(tensor, tuple(modes), entries):
+        partial = tensor.project(without(factors, *group))
+        for mode in group:
+            rest = without(only(factors, group), mode)
+            yield (
+                mode,
+                project(partial, [f if f is None else f.astype(partial.dtype) for f in rest]),
+            )
+
+
+def mttkrps(
+    tensor: BlockedTensor, factors: list[Array], modes: Sequence[int]
+) -> Iterator[tuple[int, Array]]:
+    """Like `projections`, but with the Khatri-Rao product of the other factors."""
+
+    def entries(group: Modes) -> int:
+        return factors[0].shape[1] * math.prod(tensor.shape[m] for m in group)
+
+    for group in _groups(tensor, tuple(modes), entries):
+        (partial,) = tensor.mttkrp(factors, [group])
+        for mode in group:
+            rest = [None if m == mode else factors[m].astype(partial.dtype) for m in group]
+            yield mode, contract_columns(partial, rest)
+
+
+def _groups(tensor: BlockedTensor, modes: Modes, entries: Callable[[Modes], int]) -> list[Modes]:
+    """The fewest runs of `modes`, one pass each, whose intermediates fit in memory."""
+    for splits in _splits(modes):
+        groups = min(splits, key=lambda groups: sum(map(entries, groups)))
+        largest = 8 * max(map(entries, groups))
+        if largest <= tensor.budget.room:
+            return groups
+    tensor.budget.require(largest, "the contraction of all modes but one")
+    return groups
+
+
+@cache
+def _splits(modes: Modes) -> list[list[list[Modes]]]:
+    """Ways to cut `modes` into two runs, into three, and into single modes."""
+    counts = sorted({min(count, len(modes)) for count in (2, 3, len(modes))})
+    return [
+        [
+            [modes[a:b] for a, b in pairwise((0, *cuts, len(modes)))]
+            for cuts in combinations(range(1, len(modes)), count - 1)
+        ]
+        for count in counts
+    ]

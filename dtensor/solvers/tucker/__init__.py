@@ -1,0 +1,1 @@
+"""Tucker solvers, one file per method."""

@@ -1,0 +1,42 @@
+"""Higher-order orthogonal iteration (De Lathauwer, De Moor and Vandewalle, 2000)."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Factors, contract, energy, unfold
+from dtensor.kernels.subspaces import improve, leading, orthonormal
+from dtensor.solvers.driver import Solver, State, assess
+from dtensor.solvers.tree import projections
+from dtensor.solvers.tucker.truncation import compressed
+
+_EXACT_SVD = 1024  # the shorter side of an unfolding up to which its SVD is cheap beside a pass
+
+
+class Hooi(Solver):
+    """Each factor in turn becomes the best for the others. A sweep is two passes."""
+
+    def __init__(self, tensor: BlockedTensor, start: Solver | Factors, seed: int) -> None:
+        """`start` is the first factors, or a solver whose result they are."""
+        super().__init__(tensor, seed)
+        self.start = start
+
+    def sweep(self, state: State | None, number: int) -> State:
+        if state is not None:
+            factors = list(state.form.factors)
+        elif isinstance(self.start, Solver):
+            return replace(self.start.sweep(None, 0), change=None, carry={})
+        else:
+            factors = [None if f is None else orthonormal(f) for f in self.start]
+        modes = compressed([None if f is None else f.shape[1] for f in factors])
+        for mode, view in projections(self.tensor, factors, modes):
+            view = view.astype(np.float64, copy=False)
+            matrix = unfold(view, mode)
+            if min(matrix.shape) <= _EXACT_SVD:
+                factors[mode] = leading(matrix, factors[mode].shape[1])
+            else:
+                factors[mode] = improve(matrix, improve(matrix, factors[mode]))
+        core = contract(view, factors[mode], mode)
+        return assess(self.tensor, Tucker(core, factors), energy(core))

@@ -1,0 +1,72 @@
+"""Tucker from a single read: random linear sketches of the factors' ranges and of the core.
+
+The scheme is that of Sun, Guo, Luo, Tropp and Udell (2020), with Kronecker-structured sketches.
+Each mode's sketch then holds a core sketch too, in which that mode is not yet reduced.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, energy, expand, project, unfold
+from dtensor.kernels.subspaces import leading, random_basis
+from dtensor.solvers.driver import Solver, State
+from dtensor.solvers.tucker.schedule import view_bytes
+from dtensor.solvers.tucker.truncation import Ranks, compressed
+
+_HELD_OUT = 6  # columns per mode that only score the model
+
+
+class OnePass(Solver):
+    direct = True
+
+    def __init__(self, tensor: BlockedTensor, ranks: Ranks, seed: int) -> None:
+        super().__init__(tensor, seed)
+        self.ranks, self.modes = ranks, compressed(ranks)
+
+    def sweep(self, state: State | None, number: int) -> State:
+        tensor, ranks, modes, rng = self.tensor, self.ranks, self.modes, self.rng()
+        widths, held = self._widths()
+        shape = tensor.shape
+        maps: list[Any] = [w and random_basis(n, w, rng) for w, n in zip(widths, shape)]
+        tests: list[Any] = [h and random_basis(n, h, rng) for h, n in zip(held, shape)]
+        both = [None if m is None else np.hstack([m, t]) for m, t in zip(maps, tests)]
+        views = dict(zip(modes, tensor.views(both, [(mode,) for mode in modes])))
+
+        def part(mode: int, held_out: bool = False) -> Array:
+            cuts = [slice(w, None) if held_out else slice(w) for w in widths]
+            cuts[mode] = slice(None)
+            return views[mode][tuple(cuts)].astype(np.float64)
+
+        factors: list[Any] = [None] * tensor.ndim
+        for mode in modes:
+            factors[mode] = leading(unfold(part(mode), mode), ranks[mode] or 0)
+        # Undoing a sketch magnifies the residual, so the mode that would most is left whole.
+        whole = max(modes, key=lambda m: (ranks[m] or 0) * (1 / (widths[m] or 1) - 1 / shape[m]))
+        inverses = [None if f is None else np.linalg.pinv(m.T @ f).T for m, f in zip(maps, factors)]
+        inverses[whole] = factors[whole]
+        core = project(part(whole), inverses)
+
+        seen = [None if f is None else t.T @ f for t, f in zip(tests, factors)]
+        seen[whole] = factors[whole]
+        share = math.prod((held[m] or 1) / shape[m] for m in modes if m != whole)
+        distance = energy(part(whole, held_out=True) - expand(core, seen)) / share
+        error = math.sqrt(distance / tensor.energy) if tensor.energy else 0.0
+        return State(Tucker(core, factors), error, exact=False)
+
+    def _widths(self) -> tuple[Ranks, Ranks]:
+        """The widest sketches that fit, since no second pass can mend them, and the held-out."""
+        tensor, modes = self.tensor, self.modes
+        for oversampling, held_out in ((6, _HELD_OUT), (4, _HELD_OUT), (3, 3), (2, 2), (1.5, 2)):
+            pairs = list(zip(self.ranks, tensor.shape))
+            widths = [r and min(math.ceil(oversampling * r) + 2, n) for r, n in pairs]
+            held = [r and min(held_out, n) for r, n in pairs]
+            both = [w and h and w + h for w, h in zip(widths, held)]
+            needed = sum(view_bytes(tensor, both, tuple(set(modes) - {m})) for m in modes)
+            if needed <= tensor.budget.room / 2:
+                break
+        tensor.budget.require(needed, "the one-pass sketches", 'use method="auto"')
+        return widths, held

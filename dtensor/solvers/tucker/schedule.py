@@ -1,0 +1,43 @@
+"""Which modes each pass of the default Tucker contracts. Decided from shapes and chunks alone."""
+
+import math
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.dense import Modes
+from dtensor.solvers.tucker.truncation import Ranks, compressed
+
+
+def view_bytes(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> int:
+    sizes = (
+        w if w and m in contracted else n for m, (n, w) in enumerate(zip(tensor.shape, widths))
+    )
+    return math.prod(sizes) * tensor.precision.itemsize
+
+
+def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | None:
+    """Two disjoint sets of modes, such that contracting either leaves a view that fits in memory.
+
+    `None` if there are no such sets, as with three long modes or a very long one.
+    """
+
+    def traffic(modes: Modes) -> float:
+        return tensor.traffic([w if w and m in modes else 0 for m, w in enumerate(widths)])
+
+    def cost(mode: int) -> tuple[float, int]:
+        # Up to about 16 columns, a product is bound by memory rather than by arithmetic.
+        flops = max(widths[mode] or 0, 16) / 16
+        place = {tensor.ndim - 1: 0, 0: 1}.get(mode, 2)  # the outer modes need the fewest products
+        return flops * (1 + 6 * traffic((mode,))), place
+
+    def fits(modes: Modes) -> bool:
+        if not modes or view_bytes(tensor, widths, modes) > tensor.budget.room:
+            return False
+        return traffic(modes) <= max(0.5, tensor.budget.room / 32 / tensor.size)
+
+    sets: list[Modes] = [(), ()]
+    for mode in sorted(compressed(widths), key=cost):
+        unfit = [i for i in (0, 1) if not fits(sets[i])]
+        if unfit:
+            i = min(unfit, key=lambda i: (len(sets[i]), -view_bytes(tensor, widths, sets[i])))
+            sets[i] += (mode,)
+    return (sets[0], sets[1]) if all(map(fits, sets)) else None

@@ -1,0 +1,115 @@
+"""Making a small core smaller, which reads no data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, Factors, contract, energy, project, unfold, without
+from dtensor.kernels.subspaces import leading
+
+Ranks = Sequence[int | None]
+"""One per mode; `None` leaves the mode uncompressed."""
+
+
+def compressed(ranks: Ranks) -> list[int]:
+    return [mode for mode, rank in enumerate(ranks) if rank is not None]
+
+
+def narrow(factors: Factors, ranks: Ranks) -> list[Array | None]:
+    """The first `ranks` columns of each factor."""
+    return [None if f is None else f[:, :rank] for f, rank in zip(factors, ranks)]
+
+
+def corner(wide: Tucker, ranks: Ranks) -> Tucker:
+    return Tucker(wide.core[tuple(map(slice, ranks))], narrow(wide.factors, ranks))
+
+
+def rotate(wide: Tucker, rotations: Factors) -> Tucker:
+    """The same tensor, its core in other orthonormal bases."""
+    factors = [f if f is None or r is None else f @ r for f, r in zip(wide.factors, rotations)]
+    return Tucker(project(wide.core, rotations), factors)
+
+
+def best_rotations(
+    core: Array, ranks: Ranks, tol: float, start: Factors | None = None
+) -> list[Array | None]:
+    """Square rotations whose first `ranks` columns capture the most of `core`.
+
+    HOOI, from ST-HOSVD or from `start`, whichever is better, until a sweep gains less than `tol`.
+    """
+    rotations: list[Array | None] = [None] * core.ndim
+    rest = core
+    for mode in compressed(ranks):
+        rotations[mode] = basis = leading(unfold(rest, mode), core.shape[mode])
+        rest = contract(rest, basis[:, : ranks[mode]], mode)
+    captured = energy(rest)
+    if start is not None and (warm := energy(project(core, narrow(start, ranks)))) > captured:
+        rotations, captured = list(start), warm
+    if energy(core) - captured <= tol:
+        return rotations
+    for _ in range(50):
+        for mode in compressed(ranks):
+            view = unfold(project(core, without(narrow(rotations, ranks), mode)), mode)
+            rotations[mode] = basis = leading(view, core.shape[mode])
+        before, captured = captured, energy(basis[:, : ranks[mode]].T @ view)
+        if captured - before <= max(tol, 1e-15 * captured):
+            break
+    return rotations
+
+
+def smallest_ranks(core: Array, sizes: Ranks, allowed: float) -> list[int | None]:
+    """The ranks of the smallest model that drops at most `allowed` of the core's squared norm.
+
+    `sizes` are the factors' lengths. All rank tuples are compared, since a budget split evenly
+    over the modes can give a model many times too large.
+    """
+    modes = compressed(sizes)
+    whole = tuple(mode for mode in range(core.ndim) if mode not in modes)
+    squares = np.square(core).sum(axis=whole)
+    # What is dropped is summed, never found by subtraction: for each axis, the entries past
+    # the rank in that axis and within it in all earlier ones.
+    dropped = np.zeros(squares.shape)
+    for axis in range(squares.ndim):
+        later = tuple(range(axis + 1, squares.ndim))
+        slices = np.moveaxis(squares.sum(axis=later, keepdims=True), axis, 0)
+        tails = np.zeros_like(slices)
+        tails[:-1] = np.cumsum(slices[:0:-1], axis=0)[::-1]
+        dropped += np.moveaxis(tails, 0, axis)
+        squares = np.cumsum(squares, axis=axis)
+    grids = [grid + 1.0 for grid in np.indices(squares.shape, sparse=True)]
+    size = np.full(squares.shape, core.size / squares.size)
+    for grid in grids:
+        size *= grid
+    for grid, mode in zip(grids, modes):
+        size += grid * sizes[mode]
+    size[dropped > max(allowed, 0.0)] = np.inf
+    best = dict(zip(modes, np.unravel_index(np.argmin(size), size.shape)))
+    return [int(best[mode]) + 1 if mode in best else None for mode in range(core.ndim)]
+
+
+def shrink(wide: Tucker, allowed: float) -> tuple[Tucker, list[int | None]]:
+    """`wide` rotated, and the least ranks at which its corner drops at most `allowed`."""
+    sizes = [None if f is None else len(f) for f in wide.factors]
+    ranks = [None if f is None else f.shape[1] for f in wide.factors]
+    identities = [None if r is None else np.eye(r) for r in ranks]
+    rotations = best_rotations(wide.core, ranks, np.inf)
+    while True:
+        wide = rotate(wide, rotations)
+        before, ranks = ranks, smallest_ranks(wide.core, sizes, allowed)
+        if parameters(corner(wide, ranks)) >= parameters(corner(wide, before)):
+            return wide, before
+        rotations = best_rotations(wide.core, ranks, 1e-3 * allowed, identities)
+
+
+def parameters(model: Tucker) -> int:
+    return model.core.size + sum(f.size for f in model.factors if f is not None)
+
+
+def dropped_energy(core: Array, ranks: Ranks) -> float:
+    """The squared norm outside the core's corner."""
+    total = 0.0
+    for mode in compressed(ranks):
+        kept, rest = np.split(core, [ranks[mode]], axis=mode)  # type: ignore[arg-type]
+        total, core = total + energy(rest), kept
+    return total

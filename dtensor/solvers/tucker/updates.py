@@ -1,0 +1,87 @@
+"""Improving wide bases, which hold a factor's columns and then some spare ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, contract, energy, project, unfold, without
+from dtensor.kernels.subspaces import improve, leading, orthonormal, outside, power_step
+from dtensor.solvers.tree import projections
+from dtensor.solvers.tucker.truncation import Ranks, best_rotations, narrow, rotate
+
+PROBES = 2
+"""Random columns that look for what a basis has missed."""
+
+
+def update(view: Array, focus: Array, basis: Array, rank: int, rng: np.random.Generator) -> Array:
+    """A better wide basis for one mode.
+
+    Its first `rank` columns are HOOI's update, from `focus`: the unfolding with the other modes
+    at their ranks. The spare ones follow the rest of `view`, where those modes are wide.
+    """
+    basis = improve(focus, basis)
+    main, spare = basis[:, :rank], basis[:, rank:].copy()
+    if focus is view or not spare.size or basis.shape[0] == basis.shape[1]:
+        return basis
+    fresh = spare[:, -PROBES:]
+    fresh += outside(rng.standard_normal(fresh.shape), main) / np.sqrt(len(basis))
+    return orthonormal(np.hstack([main, outside(power_step(view, spare), main)]))
+
+
+def refine(
+    view: BlockedTensor,
+    bases: Sequence[Any],
+    ranks: Ranks,
+    order: Sequence[int],
+    tol: float,
+    rng: np.random.Generator,
+    cold: bool = False,
+) -> Tucker:
+    """Update the modes in `order` on a view in which all other modes are already contracted.
+
+    Returns the wide model, rotated so that its corner is the best of `ranks`. If `cold`, the
+    bases of those modes are random. `tol` is a gain in squared norm too small to pursue.
+    """
+    local = [basis if mode in order else None for mode, basis in enumerate(bases)]
+    rotations = [None if basis is None else np.eye(basis.shape[1]) for basis in bases]
+    rounds = [order[1:] or order, order] if cold else [order]
+    for modes in rounds:
+        for mode, partial in projections(view, local, modes):
+            partial = partial.astype(np.float64, copy=False)
+            focus = wide = unfold(partial, mode)
+            if not cold or modes is rounds[-1] and len(order) > 1:
+                core = contract(partial, local[mode], mode)
+                rotations = best_rotations(core, ranks, tol, rotations)
+                focus = unfold(project(partial, without(narrow(rotations, ranks), mode)), mode)
+            else:
+                local[mode] = orthonormal(power_step(wide, local[mode]))
+            local[mode] = update(wide, focus, local[mode], ranks[mode] or 0, rng)
+            rotations[mode] = np.eye(local[mode].shape[1])
+    core = contract(partial, local[mode], mode)
+    factors = [old if new is None else new for old, new in zip(bases, local)]
+    return rotate(Tucker(core, factors), best_rotations(core, ranks, tol, rotations))
+
+
+def from_sample(fibres: Array, width: int) -> tuple[Array, float]:
+    """A basis from some fibres, and the share of their squared norm that it misses."""
+    fibres = fibres.astype(np.float64, copy=False)
+    few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))]
+    image = power_step(fibres, leading(few, width))
+    total = energy(fibres)
+    return leading(image, width), 1 - energy(image) / total if total else 1.0
+
+
+def scout(probed: Array, basis: Array, rng: np.random.Generator) -> Array:
+    """The strongest directions outside `basis` in what the probes saw.
+
+    A sample cannot show an event that lies between its fibres. The probes see it, but too
+    faintly to compete for a place in the basis, so it is given one for the next pass.
+    """
+    rest = outside(probed.astype(np.float64), basis)
+    found = rng.standard_normal((len(basis), PROBES))
+    for _ in range(3):
+        found = power_step(rest, found)
+    return found
