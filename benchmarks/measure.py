@@ -1,0 +1,88 @@
+"""Time, memory and error, measured the same way for every library."""
+
+import math
+import os
+import platform
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dtensor.kernels.forms import Form, Kruskal
+from dtensor.kernels.products import Array
+
+Row = dict[str, Any]
+_PROCESS = Path("/proc/self")
+
+
+def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    result = call()
+    return result, time.perf_counter() - began
+
+
+def best_of(call: Callable[[], Any], budget: float) -> tuple[Any, Row]:
+    """The result, and the best time of up to ten runs; none starts after `budget` seconds."""
+    if _PROCESS.exists():
+        (_PROCESS / "clear_refs").write_text("5")  # resets the peak
+    times: list[float] = []
+    while not times or (sum(times) < budget and len(times) < 10):
+        result, seconds = timed(call)
+        times.append(seconds)
+    return result, {"seconds": min(times), "runs": times, "peak_mb": peak_mb()}
+
+
+def peak_mb() -> float | None:
+    """This process's peak resident memory; Linux only."""
+    if not _PROCESS.exists():
+        return None
+    return int((_PROCESS / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def error(path: Path, model: Form) -> float:
+    """‖X − model‖ / ‖X‖ in float64, by code that no library under test shares."""
+    x = np.load(path, mmap_mode="r")
+    small = np.asarray(model[0], np.float64)
+    factors = [np.asarray(f, np.float64) for f in model.factors]
+    grams = [f.T @ f for f in factors]
+    is_cp = isinstance(model, Kruskal)
+    model_sq = small @ math.prod(grams) @ small if is_cp else np.vdot(small, _reduce(small, grams))
+    data_sq = inner = 0.0
+    step = max(1, 2**20 // x[0].size)
+    for start in range(0, len(x), step):
+        slab = np.asarray(x[start : start + step], np.float64)
+        rows = [factors[0][start : start + step], *factors[1:]]
+        data_sq += np.vdot(slab, slab)
+        if is_cp:
+            terms = slab.reshape(-1, slab.shape[-1]) @ rows[-1]
+            for f in rows[-2::-1]:
+                terms = np.einsum("air,ir->ar", terms.reshape(-1, *f.shape), f)
+            inner += terms[0] @ small
+        else:
+            inner += np.vdot(small, _reduce(slab, rows))
+    return math.sqrt(max(data_sq - 2 * inner + model_sq, 0) / data_sq)
+
+
+def _reduce(x: Array, matrices: list[Array]) -> Array:
+    for matrix in reversed(matrices):
+        x = np.tensordot(matrix, x, axes=(0, -1))
+    return x
+
+
+def machine() -> Row:
+    """What a figure must be quoted with."""
+    names = {"dask-dtensor", "dask", "numpy", "scipy", "zarr", "tensorly", "pyttb", "pygenten"}
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "platform": platform.platform(),
+        "processor": next(models, platform.processor()),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "versions": {d.name: d.version for d in metadata.distributions() if d.name in names},
+        "environment": {k: v for k, v in os.environ.items() if k.startswith(("OPENBLAS", "OMP_"))},
+    }

@@ -1,0 +1,144 @@
+"""The other libraries, and those of their settings that can win.
+
+A fit runs exactly `sweeps` sweeps, with its convergence check off. `start` is a seed, or an earlier
+result to continue from.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dtensor.kernels.forms import Form, Kruskal, Tucker
+from dtensor.kernels.products import Array
+
+
+@dataclass(frozen=True)
+class Setting:
+    convert: Callable[[Array], Any]  # to the library's own format; not timed
+    fit: Callable[..., Any]  # (data, rank, sweeps, start)
+    form: Callable[[Any], Form]
+    random: bool = True  # whether the seed matters
+    resumes: bool = True  # if not, `fit` takes `keep`, a list for the result of every sweep
+
+
+def tensorly_tucker(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
+    from tensorly.decomposition import tucker
+
+    return tucker(x, rank, n_iter_max=sweeps, tol=0, **_tensorly_start(start, "random"))
+
+
+def tensorly_cp(
+    x: Array, rank: int, sweeps: int, start: Any, keep: Any = None, *, init: str, search: bool
+) -> Any:
+    from tensorly.decomposition import parafac
+
+    result = parafac(
+        x,
+        rank,
+        n_iter_max=sweeps,
+        tol=0,
+        svd="randomized_svd",
+        linesearch=search,
+        return_errors=search,  # the line search needs them
+        callback=None if keep is None else lambda model, _: keep.append(model.cp_copy()),
+        **_tensorly_start(start, init),
+    )
+    return result[0] if search else result
+
+
+def _tensorly_start(start: Any, init: str) -> dict[str, Any]:
+    if isinstance(start, int):
+        return {"init": init, "random_state": start}
+    return {"init": (start[0], list(start[1]))}
+
+
+def pyttb_tensor(x: Array) -> Any:
+    import pyttb
+
+    return pyttb.tensor(np.array(x, np.float64, order="F"), copy=False)
+
+
+def pyttb_hooi(x: Any, rank: Any, sweeps: int, start: Any) -> Any:
+    import pyttb
+
+    init = _pyttb_seeded(start, "random") if isinstance(start, int) else start.factor_matrices
+    return pyttb.tucker_als(x, rank, stoptol=0, maxiters=sweeps, init=init, printitn=0)[0]
+
+
+def pyttb_hosvd(x: Any, rank: Any, sweeps: int, start: Any) -> Any:
+    """ST-HOSVD counts as the first sweep; HOOI follows."""
+    import pyttb
+
+    if isinstance(start, int):
+        start, sweeps = pyttb.hosvd(x, 0, verbosity=0, ranks=rank), sweeps - 1
+    return pyttb_hooi(x, rank, sweeps, start) if sweeps else start
+
+
+def pyttb_cp(x: Any, rank: int, sweeps: int, start: Any, *, init: Any) -> Any:
+    import pyttb
+
+    init = _pyttb_seeded(start, init) if isinstance(start, int) else start
+    return pyttb.cp_als(x, rank, 0, sweeps, init=init, printitn=0, fixsigns=False)[0]
+
+
+def _pyttb_seeded(seed: int, init: str) -> Any:
+    np.random.seed(seed)  # noqa: NPY002 (pyttb draws from the global state)
+    return init
+
+
+def genten_tensor(x: Array) -> Any:
+    import pygenten
+
+    return pygenten.Tensor(np.array(x, np.float64, order="F"), copy=True)
+
+
+def genten_cp(x: Any, rank: int, sweeps: int, start: Any) -> Any:
+    import pygenten
+
+    first = {"seed": start + 1} if isinstance(start, int) else {"init": start}
+    options = {"tol": 0, "printitn": 0, "mttkrp_method": pygenten.MttkrpPhan}
+    return pygenten.cp_als(x, rank=rank, maxiters=sweeps, **options, **first)[0]
+
+
+def _toolbox_tucker(model: Any) -> Tucker:
+    return Tucker(model.core.data, model.factor_matrices)
+
+
+def _toolbox_cp(model: Any) -> Kruskal:
+    return Kruskal(np.array(model.weights), [np.array(f) for f in model.factor_matrices])
+
+
+def _tensorly_cp(init: str, search: bool) -> Setting:
+    return Setting(
+        partial(np.array, dtype=np.float32),
+        partial(tensorly_cp, init=init, search=search),
+        lambda model: Kruskal(*model),
+        random=init == "random",
+        resumes=not search,
+    )
+
+
+# job -> "module:setting" -> how to run it
+PEERS = {
+    "tucker": {
+        "tensorly:random": Setting(
+            partial(np.array, dtype=np.float32), tensorly_tucker, lambda model: Tucker(*model)
+        ),
+        "pyttb:random": Setting(pyttb_tensor, pyttb_hooi, _toolbox_tucker),
+        "pyttb:hosvd": Setting(pyttb_tensor, pyttb_hosvd, _toolbox_tucker, random=False),
+    },
+    "cp": {
+        "tensorly:random": _tensorly_cp("random", search=False),
+        "tensorly:random+search": _tensorly_cp("random", search=True),
+        "tensorly:svd": _tensorly_cp("svd", search=False),
+        "tensorly:svd+search": _tensorly_cp("svd", search=True),
+        "pyttb:random": Setting(pyttb_tensor, partial(pyttb_cp, init="random"), _toolbox_cp),
+        "pyttb:nvecs": Setting(
+            pyttb_tensor, partial(pyttb_cp, init="nvecs"), _toolbox_cp, random=False
+        ),
+        "pygenten:random": Setting(genten_tensor, genten_cp, _toolbox_cp),
+    },
+}

@@ -1,0 +1,108 @@
+"""One library on one case. Each call of `ours` or `peer` gets a process of its own."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import dtensor as dt
+from benchmarks.measure import Row, best_of, error, timed
+from benchmarks.peers import PEERS, Setting
+from dtensor.kernels.forms import Kruskal, Tucker
+
+SEEDS = (0, 1, 2)
+SLACK = 1e-4  # a peer may end this much above our error, relatively
+# job -> our call, the options that define the job, and the form of the result
+JOBS: dict[str, tuple[str, dict[str, Any], Any]] = {
+    "tucker": ("tucker", {}, Tucker),
+    "cp": ("cp", {}, Kruskal),
+}
+
+
+def ours(job: str, path: str, rank: Any, budget: float) -> Row:
+    call, options, form = JOBS[job]
+    fit = partial(getattr(dt, call), np.load(path), rank, progress=False, **options)
+    _, cold = timed(fit)
+    model, row = best_of(fit, budget)
+    reached = error(Path(path), form(*model))
+    return row | {"error": reached, "passes": model.report.passes, "first_call_seconds": cold}
+
+
+def peer(job: str, name: str, path: str, rank: Any, goal: float, cap: float, budget: float) -> Row:
+    """The row of the median seed, with every seed's row under "seeds"."""
+    setting = PEERS[job][name]
+    data = setting.convert(np.load(path, mmap_mode="r"))
+    fit = partial(setting.fit, data, rank)
+    target = goal * (1 + SLACK)
+
+    def score(result: Any) -> float:
+        return error(Path(path), setting.form(result))
+
+    seeds = SEEDS if setting.random else SEEDS[:1]
+    score(fit(1, SEEDS[0]))  # imports, thread pools and fresh pages are not the peer's time
+    rows = []
+    for seed in seeds:
+        row = fewest_sweeps(setting, fit, score, seed, target, cap)
+        if row["reached"]:
+            result, timing = best_of(partial(fit, row["sweeps"], seed), budget)
+            row |= timing | {"error": score(result)}
+            row["reached"] = row["error"] <= target  # round-off can differ from the search's
+        rows.append(row | {"seed": seed})
+        if sum(row["capped"] for row in rows) > len(seeds) // 2:
+            break  # the median is past the cap, whatever the other seeds do
+    rows.sort(key=lambda row: (row["capped"], row["seconds"]))
+    median = rows[len(seeds) // 2] if len(rows) == len(seeds) else rows[0]
+    return median | {"seeds": rows}
+
+
+def fewest_sweeps(
+    setting: Setting,
+    fit: Callable[..., Any],
+    score: Callable[[Any], float],
+    seed: int,
+    target: float,
+    cap: float,
+) -> Row:
+    """Lengthens the run until it reaches `target` or takes about `cap` seconds, then bisects."""
+    results: dict[int, Any] = {0: seed}
+    clock = {0: 0.0}
+
+    def run(sweeps: int) -> None:
+        if setting.resumes:
+            done = max(n for n in results if n < sweeps)
+            results[sweeps], seconds = timed(partial(fit, sweeps - done, results[done]))
+            clock[sweeps] = clock[done] + seconds
+        else:
+            kept: list[Any] = []
+            _, clock[sweeps] = timed(partial(fit, sweeps, seed, kept))
+            results.update(enumerate(kept[1:], start=1))
+
+    errors: dict[int, float] = {}
+
+    @cache
+    def reaches(sweeps: int) -> bool:
+        if sweeps not in results:
+            run(sweeps)
+        errors[sweeps] = score(results[sweeps])
+        return errors[sweeps] <= target
+
+    low, high = 0, 1 if setting.resumes else 8
+    while not reaches(high) and clock[high] < 0.8 * cap:
+        pace = max(clock[high] - clock[low], 0.1 * clock[high]) / (high - low)
+        growth = high if setting.resumes else 5 * high
+        low, high = high, high + min(growth, math.ceil((cap - clock[high]) / pace))
+    seconds, reached = clock[high], reaches(high)
+    if reached:
+        high = bisect_left(range(high), True, lo=low + 1, key=reaches)
+    return {
+        "reached": reached,
+        "capped": not reached,
+        "sweeps": high,
+        "seconds": seconds,
+        "error": errors[high],
+        "errors_by_sweeps": sorted(errors.items()),
+    }
