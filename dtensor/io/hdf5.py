@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dtensor.io.arrays import members
 from dtensor.io.extras import require
 from dtensor.io.stored import Hdf5Dataset, LazyVariable, Mapped, Stored
@@ -13,6 +15,12 @@ from dtensor.io.variables import (
     text,
     unpacked,
     with_dimensions,
+)
+
+# Spelled out, because `xarray.open_groups` ignores decode_cf=False.
+_UNDECODED = dict.fromkeys(
+    ["mask_and_scale", "decode_times", "decode_timedelta", "decode_coords", "concat_characters"],
+    False,
 )
 
 
@@ -70,7 +78,7 @@ def _attributes(dataset: Any) -> dict[str, Any]:
 def open_netcdf(path: Path, variable: str | None) -> Any:
     xr, netcdf = require("xarray", "files"), require("netCDF4", "files")
     try:
-        groups = xr.open_groups(path, engine="netcdf4", decode_cf=False, cache=False)
+        groups = xr.open_groups(path, engine="netcdf4", cache=False, **_UNDECODED)
     except OSError as error:
         raise ValueError(f"Cannot open the netCDF file {path}: {error}") from error
     try:
@@ -79,7 +87,7 @@ def open_netcdf(path: Path, variable: str | None) -> Any:
             for group, dataset in groups.items()
             for name, array in dataset.variables.items()
         }
-        _check_length(path, sum(array.nbytes for array in arrays.values()))
+        _check_length(path, groups["/"])
         chosen = choose(path, arrays, variable, data_variables(arrays))
         group, _, name = f"/{chosen}".rpartition("/")
         dataset, raw = groups[group or "/"], arrays[chosen]
@@ -97,9 +105,23 @@ def open_netcdf(path: Path, variable: str | None) -> Any:
             dataset.close()  # xarray opens it again for a read
 
 
-def _check_length(path: Path, needed: int) -> None:
+def _check_length(path: Path, dataset: Any) -> None:
     """The netCDF library reads zeros past the end of a classic file, with no error."""
     with path.open("rb") as file:
-        classic = file.read(3) == b"CDF"
-    if classic and (size := path.stat().st_size) < needed:
+        magic = file.read(4)
+    if not magic.startswith(b"CDF"):
+        return
+
+    def field(value: Any) -> int:  # a count, then the bytes padded to a multiple of 4
+        return 4 + -(-(len(value) if isinstance(value, str) else np.array(value).nbytes) // 4) * 4
+
+    def attributes(owner: Any) -> int:
+        return 8 + sum(field(key) + 4 + field(value) for key, value in owner.attrs.items())
+
+    # The least that the format allows; writers may leave room after the header.
+    needed = 24 + attributes(dataset) + sum(field(dim) + 4 for dim in dataset.sizes)
+    for name, array in dataset.variables.items():
+        needed += field(name) + 4 * array.ndim + attributes(array) + array.nbytes
+        needed += 16 if magic[3] == 1 else 20
+    if (size := path.stat().st_size) < needed:
         raise ValueError(f"{path} is truncated: it has {size:,} bytes, of at least {needed:,}.")

@@ -80,7 +80,7 @@ def _datasets(group: Any) -> Iterator[tuple[str, _Entry]]:
 def _sparse_matrix(group: Any, shape: tuple[int, int]) -> Any:
     from scipy.sparse import csc_array
 
-    parts = [group[key][:] if key in group else [] for key in ("data", "ir", "jc")]
+    parts: list[Any] = [group[key][:] if key in group else [] for key in ("data", "ir", "jc")]
     return csc_array(tuple(parts), shape=shape)
 
 

@@ -92,6 +92,11 @@ def _order(line: str, where: str) -> int:
             f"{where}: expected two or more indices and a value, but found {line[:80]!r}. "
             "Start a comment or a heading with #."
         )
+    if line.partition("#")[0].rstrip().endswith((",", ";")) and fields[-1].isdigit():
+        raise ValueError(
+            f"{where}: {line[:80]!r} ends with a separator, so its value may be missing. "
+            "Give the value, or remove the empty last column."
+        )
     return len(fields) - 1
 
 

@@ -74,7 +74,7 @@ class Unpacked(Stored):
         fills = [np.ravel(packing.pop(k)) for k in ("_FillValue", "missing_value") if k in packing]
         # Compared as stored: a float64 attribute of 1e20 equals no float32 value.
         kind = source.dtype if source.dtype.kind == "f" else None
-        self.fills = np.unique(np.concatenate(fills or [[]], dtype=kind))
+        self.fills = np.unique(np.concatenate(fills or [np.empty(0)], dtype=kind))
         dtype = self._scale(np.zeros(1, source.dtype)).dtype
         dtype = np.result_type(dtype, np.float32) if fills else dtype
         super().__init__(source.name, source.shape, dtype, source.chunks, source.axes)
