@@ -5,6 +5,7 @@ from dtensor.models.canonical import from_form
 from dtensor.models.cp import CPModel
 from dtensor.models.labels import Labels, labels_of
 from dtensor.models.report import Report
+from dtensor.models.storage import load
 from dtensor.models.tucker import TuckerModel
 
-__all__ = ["CPModel", "Labels", "Model", "Report", "TuckerModel", "from_form", "labels_of"]
+__all__ = ["CPModel", "Labels", "Model", "Report", "TuckerModel", "from_form", "labels_of", "load"]

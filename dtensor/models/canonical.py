@@ -37,7 +37,7 @@ def from_form(
     else:
         form = _rotated(form) if orthonormal else _scaled(form)
     # The norm of float32 data can exceed float32's range although no entry does.
-    if _peak(form[0]) > float(np.finfo(np.dtype(dtype)).max):
+    if _peak(form[0]) > float(np.finfo(np.float32).max):
         dtype = np.float64
     first = np.ascontiguousarray(form[0], dtype)
     factors: list = [f if f is None else np.ascontiguousarray(f, dtype) for f in form.factors]
@@ -65,7 +65,8 @@ def _left_singular_vectors(matrix: Array) -> Array:
     values, vectors = np.linalg.eigh(matrix @ matrix.T)
     if values[0] > _GRAM_REACH * values[-1]:
         return vectors[:, ::-1]
-    return np.linalg.svd(np.linalg.qr(matrix.T, mode="r").T)[0]
+    triangle = np.asarray(np.linalg.qr(matrix.T, mode="r"))
+    return np.linalg.svd(triangle.T)[0]
 
 
 def _scaled(form: Tucker) -> Tucker:

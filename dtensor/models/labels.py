@@ -68,11 +68,24 @@ class Labels:
             raise ImportError(
                 'Labelled results need xarray, from the "files" extra: pip install ".[files]"'
             ) from error
-        coords = {key: tuple(c) for key, c in self.coords.items() if set(c.dims) <= set(along)}
+        coords = {
+            key: (c.dims, _with_own_type(c.values), c.attrs)
+            for key, c in self.coords.items()
+            if set(c.dims) <= set(along)
+        }
         array = xarray.DataArray(data, dims=dims, coords=coords)
         array.name = name  # the constructor would take a dask array's key for a missing name
         stacked = {dim: list(levels) for dim, levels in self.levels.items() if dim in along}
         return array.set_index(stacked) if stacked else array
+
+
+def _with_own_type(values: Array) -> Any:
+    """Intervals, as from `groupby_bins`, in the index that can look up a number among them."""
+    import pandas
+
+    if values.dtype == object and pandas.api.types.infer_dtype(values) == "interval":
+        return pandas.Index(list(values))
+    return values
 
 
 def is_labelled(x: object) -> bool:

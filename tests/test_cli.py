@@ -1,0 +1,176 @@
+import subprocess
+import sys
+import tracemalloc
+import warnings
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_allclose
+
+import dtensor as dt
+from dtensor.cli import main
+from dtensor.models import export
+
+
+def planted(shape=(12, 10, 8)):
+    rng = np.random.default_rng(0)
+    report = dt.Report("als", "converged", (0.125,), 2.0, 0.5)
+    return dt.CPModel([2, 1], [rng.normal(size=(n, 2)) for n in shape], error=0.125, report=report)
+
+
+def files(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def _workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    planted().save("model")
+    zarr.create_array("x.zarr", data=planted().to_numpy(), chunks=(5, 5, 8))
+    (tmp_path / "notes.npy").write_text("not an array")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Stands in for the fits, and records their options."""
+    seen = []
+
+    def fit(x, **options):
+        seen.append(options)
+        warnings.warn("Not converged\nin 3 sweeps.", stacklevel=1)
+        return planted()
+
+    monkeypatch.setitem(vars(dt), "tucker", fit)
+    monkeypatch.setitem(vars(dt), "cp", fit)
+    return seen
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "dtensor", "tucker", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--max-error" in done.stdout
+    assert "numpy" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("tucker --rank 3", {"rank": 3}),
+        ("tucker --rank 3,None,2 -q", {"rank": (3, None, 2), "progress": False}),
+        ("tucker --rank time=3,lat=none", {"rank": {"time": 3, "lat": None}}),
+        ("tucker --max-error 1e-2 --memory 4GB", {"max_error": 0.01, "memory": "4GB"}),
+        ("cp --rank 2 --starts 3 --seed 0 --tol 0", {"rank": 2, "starts": 3, "seed": 0, "tol": 0}),
+        ("cp --rank 2 --max-passes 2.5", {"rank": 2, "max_passes": 2.5}),
+    ],
+)
+def test_only_given_options_are_passed_on(line, options, calls, capsys):
+    assert main([*line.split(), "x.zarr", "-o", "out"]) == 0
+    assert calls == [{"progress": True} | options]
+    out, err = capsys.readouterr()
+    assert err == "dtensor: warning: Not converged in 3 sweeps.\n"
+    assert ("0.125" in out) == ("-q" not in line)
+    assert dt.load("out").rank == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required"),
+        ("tucker x.zarr -o out", "--rank --max-error"),
+        ("tucker x.zarr --rank 2.5 -o out", "'2.5' is not like"),
+        ("tucker x.zarr --rank a=2,3 -o out", "needs a name"),
+        ("cp x.zarr --rank 2 --ranks 3 -o out", "unrecognized"),
+        ("cp absent.zarr --rank 2 -o out", "absent.zarr"),
+        ("cp model --rank 2 -o out", "is a model"),
+        ("cp x.zarr --rank 2 -o model", "--overwrite"),
+        ("cp x.zarr --rank 2 -o x.zarr --overwrite", "is the input"),
+        ("cp x.zarr --rank 2 -o x.zarr/c/m", "inside it"),
+        ("cp x.zarr --rank 2 -o . --overwrite", "never overwritten"),
+        ("cp x.zarr --rank 2 -o notes.npy/m", "is a file"),
+        ("info absent", "absent"),
+        ("reconstruct x.zarr -o out", "not a dtensor model"),
+        ("reconstruct model -o ./model/ --overwrite", "is the input"),
+        ("reconstruct model -o x.zarr --overwrite", "never overwritten"),
+        ("reconstruct model -o . --overwrite", "never overwritten"),
+        ("reconstruct model -o notes.npy --overwrite", "never overwritten"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_fit(line, message, calls, capsys, tmp_path):
+    before = files(tmp_path)
+    assert main(line.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), calls) == ("", 1, [])
+    assert message in err
+    assert files(tmp_path) == before
+
+
+def test_info(capsys, tmp_path):
+    for chunk in (tmp_path / "x.zarr" / "c").glob("*/*/*"):
+        chunk.write_text("unreadable")
+    assert main(["info", "x.zarr"]) == 0
+    assert "12 x 10 x 8" in capsys.readouterr().out
+    assert main(["info", "model"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert (rows["model"], rows["rank"], rows["error"]) == ("CP", "2", "0.125")
+
+
+@pytest.mark.parametrize("block_bytes", [40, 200, 2000, 2**24])
+@pytest.mark.parametrize(("name", "read"), [("out.npy", np.load), ("out.zarr", zarr.load)])
+def test_reconstruct(name, read, block_bytes, monkeypatch, tmp_path):
+    monkeypatch.setattr(export, "_BLOCK_BYTES", block_bytes * (20 if "zarr" in name else 1))
+    command = ["reconstruct", "model", "-o", f"new/{name}"]
+    assert [main(command), main(command), main([*command, "--overwrite"])] == [0, 2, 0]
+    assert_allclose(read(f"new/{name}"), planted().to_numpy(), atol=1e-14, strict=True)
+    assert [path.name for path in (tmp_path / "new").iterdir()] == [name]
+
+
+@pytest.mark.parametrize("name", ["out.npy", "out.zarr"])
+def test_reconstruct_is_out_of_core(name, monkeypatch):
+    monkeypatch.setattr(export, "_BLOCK_BYTES", 2**20)
+    planted((2, 2000, 1000)).save("large")
+    tracemalloc.start()
+    with dask.config.set(num_workers=2):
+        status = main(["reconstruct", "large", "-o", name])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert status == 0
+    assert peak < 12e6  # of 32 MB
+
+
+@pytest.mark.parametrize("name", ["out.npy", "out.zarr"])
+def test_a_failed_reconstruction_leaves_the_old_one(name, monkeypatch, tmp_path):
+    def fail(form):
+        raise OSError("No space left on device")
+
+    command = ["reconstruct", "model", "-o", name, "--overwrite"]
+    main(command)
+    before = files(tmp_path)
+    monkeypatch.setattr("dtensor.kernels.forms.Kruskal.dense", fail)
+    assert main(command) == 2
+    assert files(tmp_path) == before
+
+
+def test_a_reconstruction_with_added_files_is_kept(tmp_path):
+    command = ["reconstruct", "model", "-o", "out.zarr", "--overwrite"]
+    main(command)
+    (tmp_path / "out.zarr" / "notes.txt").write_text("mine")
+    assert main(command) == 2
+    assert (tmp_path / "out.zarr" / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "line", ["tucker --rank 2,none,2", "tucker --max-error 1e-5", "cp --rank 2"]
+)
+def test_fit_then_reconstruct(line, capsys):
+    assert main([*line.split(), "x.zarr", "-o", "model", "--overwrite"]) == 0
+    assert "passes" in capsys.readouterr().out
+    assert main(["reconstruct", "model", "-o", "out.npy"]) == 0
+    assert_allclose(np.load("out.npy"), planted().to_numpy(), atol=1e-3)
+
+
+def test_fit_refuses_a_rank_above_the_size(capsys, tmp_path):
+    assert main(["tucker", "x.zarr", "--rank", "2,11,2", "-o", "out"]) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+    assert not (tmp_path / "out").exists()
