@@ -212,7 +212,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_model(tmp_path):
     path, snapshots = tmp_path / "model", tmp_path / "snapshots"
     path.mkdir()
     subprocess.run([sys.executable, "-c", SNAPSHOTS, path, snapshots], check=True)
-    states = {json.dumps(sorted(files(s))): s for s in sorted(snapshots.iterdir(), key=number)}
+    states = {frozenset(files(s).items()): s for s in sorted(snapshots.iterdir(), key=number)}
     seen = []
     for state in states.values():
         published = (state / "zarr.json").exists()

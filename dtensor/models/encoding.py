@@ -107,24 +107,19 @@ def decode(node: Any, arrays: Mapping[str, Array]) -> Any:
             return datetime.datetime.fromisoformat(value)
         case "timedelta":
             return datetime.timedelta(*value)
-    try:
-        return _decode_with_library(node, value)
-    except ImportError as error:
-        raise ImportError(
-            f'These labels need {error.name}, from the "files" extra: pip install ".[files]"'
-        ) from error
+    return _decode_with_library(node, value)
 
 
 def _decode_with_library(node: Mapping[str, Any], value: Any) -> Any:
-    if node["$type"] == "cftime":
-        import cftime
+    from dtensor.io.extras import require
 
+    if node["$type"] == "cftime":
+        cftime = require("cftime", "files")
         # xarray tells calendars apart by class, and `num2date` is the public way to that class.
         calendar = node["calendar"]
-        kind: Any = type(cftime.num2date(0, "days since 2000-01-01", calendar))
+        kind = type(cftime.num2date(0, "days since 2000-01-01", calendar))
         return kind(*value, has_year_zero=node["year_zero"])
-    import pandas
-
+    pandas = require("pandas", "files")
     match node["$type"]:
         case "timestamp":
             moment = pandas.Timestamp(value)

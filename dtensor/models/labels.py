@@ -62,12 +62,9 @@ class Labels:
     def _label(
         self, data: Any, dims: Sequence[Hashable], along: Sequence[Hashable], name: Hashable
     ) -> "xarray.DataArray":
-        try:
-            import xarray
-        except ImportError as error:
-            raise ImportError(
-                'Labelled results need xarray, from the "files" extra: pip install ".[files]"'
-            ) from error
+        from dtensor.io.extras import require
+
+        xarray = require("xarray", "files")
         coords = {
             key: (c.dims, _with_own_type(c.values), c.attrs)
             for key, c in self.coords.items()
