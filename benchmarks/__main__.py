@@ -64,11 +64,9 @@ def verdict(rows: list[Row]) -> str:
     if not peers:
         return "  no peer ran"
     fastest = min(peers, key=lambda row: row["seconds"])
-    luckiest = min((seed for row in peers for seed in row["seeds"]), key=lambda row: row["seconds"])
-    return (
-        f"  fastest peer: {fastest['library']}, {_times(fastest, ours)} our time"
-        f" (best single seed of any peer: {_times(luckiest, ours)})"
-    )
+    sweeps = ", ".join(f"{'' if s['reached'] else '>'}{s['sweeps']}" for s in fastest["seeds"])
+    ratio = _times(fastest, ours)
+    return f"  fastest peer: {fastest['library']}, {ratio} our time (sweeps by seed: {sweeps})"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -83,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"unknown case {unknown[0]}; choose from {', '.join(CASES)}")
     if args.json and (args.json.exists() or not args.json.parent.is_dir()):
         parser.error(f"--json needs a new file in an existing folder, got {args.json}")
-    cap, budget = (min(args.cap, 0.3), 0) if args.quick else (args.cap, 1.5)
+    cap, budget = (min(args.cap, 0.3), 0) if args.quick else (args.cap, 2.5)
 
     record: Row = {"machine": machine(), "quick": args.quick, "cases": {}}
     print(LINE.format("", "seconds", "error", "passes", "sweeps", "peak MB", "/ ours"))

@@ -62,7 +62,7 @@ CASES = {
     "tucker-video": Case("tucker", video, (20, 40, 40), "tensorly:random pyttb:random"),
     "tucker-pines": Case("tucker", pines, (30, 30, 10), TUCKER),
     "tucker-amino": Case("tucker", amino, (3, 3, 3), TUCKER),
-    "cp-0.5": Case("cp", collinear(0.5), 10, f"tensorly:svd+search {CP_RANDOM}"),
+    "cp-0.5": Case("cp", collinear(0.5), 10, CP_RANDOM),
     "cp-0.9": Case("cp", collinear(0.9), 10, CP),
     "cp-pines": Case("cp", pines, 20, f"tensorly:svd {CP}"),
     "cp-amino": Case("cp", amino, 3, CP_RANDOM),

@@ -46,17 +46,14 @@ def peer(job: str, name: str, path: str, rank: Any, goal: float, cap: float, bud
     score(fit(1, SEEDS[0]))  # imports, thread pools and fresh pages are not the peer's time
     rows = []
     for seed in seeds:
-        row = fewest_sweeps(setting, fit, score, seed, target, cap)
-        if row["reached"]:
-            result, timing = best_of(partial(fit, row["sweeps"], seed), budget)
-            row |= timing | {"error": score(result)}
-            row["reached"] = row["error"] <= target  # round-off can differ from the search's
-        rows.append(row | {"seed": seed})
-        if sum(row["capped"] for row in rows) > len(seeds) // 2:
-            break  # the median is past the cap, whatever the other seeds do
-    rows.sort(key=lambda row: (row["capped"], row["seconds"]))
-    median = rows[len(seeds) // 2] if len(rows) == len(seeds) else rows[0]
-    return median | {"seeds": rows}
+        rows.append(fewest_sweeps(setting, fit, score, seed, target, cap) | {"seed": seed})
+        if len(short := [row for row in rows if not row["reached"]]) > len(seeds) // 2:
+            # The median is past the cap, whatever the other seeds do.
+            return min(short, key=lambda row: row["seconds"]) | {"seeds": rows}
+    median = sorted(rows, key=lambda row: (not row["reached"], row["sweeps"]))[len(rows) // 2]
+    result, timing = best_of(partial(fit, median["sweeps"], median["seed"]), budget)
+    final = score(result)  # round-off can differ from the search's
+    return median | timing | {"error": final, "reached": final <= target, "seeds": rows}
 
 
 def fewest_sweeps(
@@ -100,7 +97,6 @@ def fewest_sweeps(
         high = bisect_left(range(high), True, lo=low + 1, key=reaches)
     return {
         "reached": reached,
-        "capped": not reached,
         "sweeps": high,
         "seconds": seconds,
         "error": errors[high],

@@ -51,7 +51,7 @@ def test_cases_name_known_settings():
 
 
 def test_a_capped_peer_gives_a_lower_bound():
-    peer = {"library": "slow", "seconds": 10.0, "reached": False}
+    peer = {"library": "slow", "seconds": 10.0, "sweeps": 9, "reached": False}
     assert "slow, >20.0x" in verdict([{"seconds": 0.5}, peer | {"seeds": [peer]}])
 
 
