@@ -17,7 +17,7 @@ from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array, Box, Factors
 from dtensor.kernels.reading import SAFE_ENERGY, Reading
 
-_DIRECT_BYTES = 2**23  # in memory, less than this is done before a graph would have started
+_DIRECT_BYTES = 2**24  # in memory, less than this is done before a graph would have started
 _TILE_BYTES = 2**26
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 

@@ -174,26 +174,32 @@ class DenseBlock:
         if self._ready and not measure and x.nbytes <= _PIECE_BYTES:
             return products.contract(x, matrix, axis)
         out = np.empty((*x.shape[:axis], matrix.shape[1], *x.shape[axis + 1 :]), matrix.dtype)
-        norm = self._contract_into(out, x, matrix, axis, measure)
+        try:
+            folded = np.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1), copy=False)
+        except ValueError:  # a window of a larger array: take slabs, which are views or small
+            steps, across, norm = list(x.shape), 0 if axis else 1, 0.0
+            steps[across] = max(1, _PIECE_BYTES * x.shape[across] // x.nbytes)
+            for box in boxes(x.shape, steps):
+                slab = out[(*box[:axis], slice(None), *box[axis + 1 :])]
+                product = np.empty(slab.shape, out.dtype)
+                norm += self._multiply(product, products.around(x[box], axis), matrix, measure)
+                slab[...] = product
+        else:
+            norm = self._multiply(out, folded, matrix, measure)
         if measure:
             self.energy = norm
         return out
 
-    def _contract_into(
-        self, out: Array, x: Array, matrix: Array, axis: int, measure: bool
-    ) -> float:
-        before, size = math.prod(x.shape[:axis]), x.shape[axis]
-        try:
-            folded = np.reshape(x, (before, size, -1), copy=False)
-        except ValueError:  # a window of a larger array
-            if axis and x[0].size > 4096:
-                pairs = zip(out, x)
-                return sum(self._contract_into(o, s, matrix, axis - 1, measure) for o, s in pairs)
-            folded = products.around(x, axis)
-        target = products.around(out, axis)
+    def _multiply(self, out: Array, folded: Array, matrix: Array, measure: bool) -> float:
+        """Contract the middle axis of `folded` into `out`. Returns its squared norm, if asked."""
+        size = folded.shape[1]
+        target = out.reshape(len(folded), matrix.shape[1], -1)
+        if self._ready and not measure and folded.shape[2] > 1:
+            np.matmul(matrix.T, folded, out=target)
+            return 0.0
         entries = _PIECE_BYTES // matrix.itemsize
         height = size if size <= 4096 else 2048
-        width = min(folded.shape[2], max(entries // height, 128), 8192)
+        width = min(folded.shape[2], max(entries // height, 1024), 8192)
         depth = max(1, entries // (height * width))
         batch = _UNPACKED_FLOPS // (height * matrix.shape[1]) // 8 * 8
         if width == 1 and 0 < batch < depth:

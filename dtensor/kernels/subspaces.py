@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from dtensor.kernels.products import Array
+from dtensor.kernels.products import Array, energy
+
+_KRYLOV_STEPS = 4
 
 
 def orthonormal(matrix: Array) -> Array:
@@ -64,17 +66,27 @@ def leading(matrix: Array, count: int) -> Array:
     return basis if found == count else widen(basis, count, np.random.default_rng(0))
 
 
-def improve(matrix: Array, basis: Array) -> Array:
+def improve(matrix: Array, basis: Array, rank: int = 0, tol: float = np.inf) -> Array:
     """Move `basis` towards the leading left singular vectors, and order it like them.
 
-    One step of block Krylov iteration: it costs three products, where `leading` costs the
-    eigenvectors of a whole Gram matrix. The result never captures less than `basis`.
+    Block Krylov steps, until one adds at most `tol` to the squared norm that the first `rank`
+    columns capture. A step costs three products, where `leading` costs the eigenvectors of a
+    whole Gram matrix. The result never captures less than `basis`.
     """
     width = basis.shape[1]
     if min(matrix.shape) <= 3 * width + 16:
         return leading(matrix, width)
-    space = orthonormal(np.hstack([basis, outside(power_step(matrix, basis), basis)]))
-    return space @ leading(space.T @ matrix, width)
+    seen = basis.T @ matrix
+    for _ in range(_KRYLOV_STEPS):
+        before = energy(seen[:rank])
+        fresh = outside(matrix @ orthonormal(seen.T), basis)
+        space = orthonormal(np.hstack([basis, fresh]))
+        seen = space.T @ matrix
+        rotation = leading(seen, width)
+        basis, seen = space @ rotation, rotation.T @ seen
+        if energy(seen[:rank]) - before <= tol:
+            break
+    return basis
 
 
 def power_step(matrix: Array, basis: Array) -> Array:

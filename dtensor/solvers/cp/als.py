@@ -9,6 +9,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
+from dtensor.kernels.subspaces import orthonormal
 from dtensor.solvers.driver import Solver, State, assess, relative_gain
 from dtensor.solvers.tree import mttkrps
 
@@ -62,6 +63,7 @@ class Als(Solver):
     def sweep(self, state: State | None, number: int) -> State:
         weights, factors = self.start if state is None else state.form
         factors, gain = list(factors), 0.0
+        random = state is None and not weights.any()
         for mode, gram, rhs in self.equations(factors):
             old = factors[mode] * weights
             new = self.solve(mode, gram, rhs, old)
@@ -69,6 +71,9 @@ class Als(Solver):
             gain += float(np.vdot(new - old, 2 * rhs - (new + old) @ gram))
             weights = np.sqrt(np.einsum("ir,ir->r", new, new))
             factors[mode] = _unit(new, weights, factors[mode])
+            if random and mode < len(factors) - 1 and len(new) >= len(weights):
+                # Or all columns would head for the largest component (Sharan and Valiant, 2017).
+                factors[mode], weights, gain = orthonormal(factors[mode]), 0 * weights, math.inf
         explained = float(np.vdot(new, 2 * rhs - new @ gram))
         state = assess(self.tensor, Kruskal(weights, factors), explained)
         return replace(state, change=relative_gain(self.tensor, gain, state.error))

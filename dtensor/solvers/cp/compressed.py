@@ -11,12 +11,13 @@ from dtensor.kernels.products import energy
 from dtensor.solvers.cp.als import Als, normalized, random_start
 from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, best_of
-from dtensor.solvers.driver import Solver, State, assess, iterate
+from dtensor.solvers.driver import Run, Solver, State, assess, iterate
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 
 _STARTS = 4
-_CORE_STEPS = 200
+_TRIAL_STEPS = 25  # of Gauss-Newton, to tell the starts apart
+_CORE_STEPS = 60  # more for the best
 _COMPRESSION_PASSES = 3
 
 
@@ -90,12 +91,11 @@ class CompressedCp(Solver):
             rng = self.rng(number)
             if self.init is not None and number == 0:
                 start = normalized([q.T @ f for q, f in zip(bases, self.init.factors)])
-                start = Kruskal(np.zeros(self.rank), start.factors)
             elif number == (self.init is not None):
                 start = algebraic_start(values, self.rank, rng)
             else:
                 start = random_start(core.shape, self.rank, rng)
-            return _descend(core, start, 1 if number == 0 else 5, tol, _CORE_STEPS, lost)
+            return _descend(core, start, 1 if number == 0 else 5, 10 * tol, _TRIAL_STEPS, lost)
 
         def enough(results: list[State]) -> bool:
             """Whether the best start is at the Tucker bound, or another has confirmed it."""
@@ -106,6 +106,7 @@ class CompressedCp(Solver):
             )
 
         best = best_of(self.starts or _STARTS, solve, None if self.starts else enough)
+        best = iterate(GaussNewton(core, best.form, lost), tol, _CORE_STEPS, Run(best))
         weights, factors = best.form
         model = Kruskal(weights * size, [q @ f for q, f in zip(bases, factors)])
         return model, best.error**2 * size**2 * core.energy, best.carry["damping"]

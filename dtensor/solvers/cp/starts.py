@@ -26,7 +26,7 @@ def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal
     if rank == 1 or slices.shape[:2] != (rank, rank) or slices.shape[2] < 2:
         for mode, factor in enumerate(start.factors):
             factor[:, : len(factor)] = leading(unfold(core, mode), min(len(factor), rank))
-        return start
+        return normalized(start.factors)
     pencil = slices @ leading(unfold(slices, 2), 2)
     values, vectors = np.linalg.eig(pencil[..., 1] @ np.linalg.pinv(pencil[..., 0]))
     known = np.zeros((core.shape[first], rank))
@@ -38,7 +38,7 @@ def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal
         fibres = np.moveaxis(parts, axis, 1).reshape(rank, parts.shape[axis], -1)
         factors.append(np.linalg.eigh(fibres @ fibres.mT)[1][..., -1].T)
     factors.insert(first, known)
-    return Kruskal(start.weights, normalized(factors).factors)
+    return normalized(factors)
 
 
 def best_of(

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Factors, energy, only, without
+from dtensor.kernels.products import Factors, energy, only
 from dtensor.solvers.driver import State, assess, can_subtract, rounding_error, uncertainty
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
@@ -64,15 +62,13 @@ class ErrorBounded(SubspaceIteration):
             stuck = state is not None and new.carry["ranks"] == state.carry["ranks"]
             if state and stuck and new.error > state.error * (1 - SubspaceIteration.tol):
                 raise self._unreachable(new)
-            if not state or state.error > self.max_error:
-                return replace(new, change=math.inf)
         if state is None or state.error > self.max_error:
             return replace(new, change=math.inf)
         before, after = parameters(state.form), parameters(new.form)
         if new.error > self.max_error or after > before:
-            return replace(state, carry=new.carry, change=0.0)
+            return replace(state, carry=new.carry, change=new.change or 0.0)
         # Near the bound, a model's size changes about ten times as fast as its error.
-        return replace(new, change=(1 - after / before) / 10)
+        return replace(new, change=max((1 - after / before) / 10, new.change or 0.0))
 
     def conclude(self, wide: Tucker, ranks: Ranks, carry: dict[str, Any]) -> State:
         state, rotated = within_bound(self.tensor, wide, self.max_error)
@@ -83,7 +79,7 @@ class ErrorBounded(SubspaceIteration):
             ranks = self._grown(chosen, self._cramped(chosen, wide)) or chosen
             if "contracted" in carry:
                 carry = {**carry, "bases": rotated.factors}
-        return replace(state, change=math.inf, carry={**carry, "ranks": list(ranks)})
+        return replace(state, carry={**carry, "ranks": list(ranks)})
 
     def larger_ranks(
         self, view: BlockedTensor, wide: Tucker, ranks: Ranks, kept: Sequence[int], again: bool

@@ -37,6 +37,6 @@ class Hooi(Solver):
             if min(matrix.shape) <= _EXACT_SVD:
                 factors[mode] = leading(matrix, factors[mode].shape[1])
             else:
-                factors[mode] = improve(matrix, improve(matrix, factors[mode]))
+                factors[mode] = improve(matrix, factors[mode], factors[mode].shape[1], 0.0)
         core = contract(view, factors[mode], mode)
         return assess(self.tensor, Tucker(core, factors), energy(core))

@@ -15,7 +15,7 @@ from dtensor.kernels.products import Array, energy, expand, project, unfold
 from dtensor.kernels.subspaces import leading, random_basis
 from dtensor.solvers.driver import Solver, State
 from dtensor.solvers.tucker.schedule import view_bytes
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import Ranks, best_rotations, compressed, corner, rotate
 
 _HELD_OUT = 6  # columns per mode that only score the model
 
@@ -43,26 +43,30 @@ class OnePass(Solver):
 
         factors: list[Any] = [None] * tensor.ndim
         for mode in modes:
-            factors[mode] = leading(unfold(part(mode), mode), ranks[mode] or 0)
+            # Spare columns let the final truncation choose for all modes together.
+            width = max(ranks[mode] or 0, (widths[mode] or 0) // 4)
+            factors[mode] = leading(unfold(part(mode), mode), width)
         # Undoing a sketch magnifies the residual, so the mode that would most is left whole.
         whole = max(modes, key=lambda m: (ranks[m] or 0) * (1 / (widths[m] or 1) - 1 / shape[m]))
         inverses = [None if f is None else np.linalg.pinv(m.T @ f).T for m, f in zip(maps, factors)]
         inverses[whole] = factors[whole]
-        core = project(part(whole), inverses)
+        wide = Tucker(project(part(whole), inverses), factors)
+        rotations = best_rotations(wide.core, ranks, 1e-6 * energy(wide.core))
+        model = corner(rotate(wide, rotations), ranks)
 
-        seen = [None if f is None else t.T @ f for t, f in zip(tests, factors)]
-        seen[whole] = factors[whole]
+        seen = [None if f is None else t.T @ f for t, f in zip(tests, model.factors)]
+        seen[whole] = model.factors[whole]
         share = math.prod((held[m] or 1) / shape[m] for m in modes if m != whole)
-        distance = energy(part(whole, held_out=True) - expand(core, seen)) / share
+        distance = energy(part(whole, held_out=True) - expand(model.core, seen)) / share
         error = math.sqrt(distance / tensor.energy) if tensor.energy else 0.0
-        return State(Tucker(core, factors), error, exact=False)
+        return State(model, error, exact=False)
 
     def _widths(self) -> tuple[Ranks, Ranks]:
         """The widest sketches that fit, since no second pass can mend them, and the held-out."""
         tensor, modes = self.tensor, self.modes
         for oversampling, held_out in ((6, _HELD_OUT), (4, _HELD_OUT), (3, 3), (2, 2), (1.5, 2)):
             pairs = list(zip(self.ranks, tensor.shape))
-            widths = [r and min(math.ceil(oversampling * r) + 2, n) for r, n in pairs]
+            widths = [r and min(math.ceil(oversampling * (r + oversampling)), n) for r, n in pairs]
             held = [r and min(held_out, n) for r, n in pairs]
             both = [w and h and w + h for w, h in zip(widths, held)]
             needed = sum(view_bytes(tensor, both, tuple(set(modes) - {m})) for m in modes)

@@ -59,12 +59,16 @@ class SubspaceIteration(Solver):
         self.ranks, self.init, self.spare = ranks, init, spare
 
     def widths(self, ranks: Ranks) -> list[int | None]:
-        def width(rank: int, size: int) -> int:
-            # At high order, every spare column multiplies the core.
-            spare = max(4, rank // 5) if len(compressed(ranks)) < 5 else PROBES
-            return min(rank + (self.spare or spare), size)
-
-        return [r and width(r, n) for r, n in zip(ranks, self.tensor.shape)]
+        """The ranks with their spare columns, of which there are fewer if the core is large."""
+        shape = self.tensor.shape
+        # At high order, every spare column multiplies the core.
+        few = len(compressed(ranks)) > 4
+        usual = [self.spare or (PROBES if few else max(4, (r or 0) // 5)) for r in ranks]
+        for spares in (usual, [PROBES] * len(shape), [0] * len(shape)):
+            widths = [r and min(r + spare, n) for r, spare, n in zip(ranks, spares, shape)]
+            if self.tensor.budget.allows(4 * 8 * math.prod(w or n for w, n in zip(widths, shape))):
+                break
+        return widths
 
     def sweep(self, state: State | None, number: int) -> State:
         tensor, rng = self.tensor, self.rng(number)
@@ -83,10 +87,7 @@ class SubspaceIteration(Solver):
             return self._first_view(known, ranks, sets, rng)
         stale = carry.get("contracted", ())
         contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
-        # The mode that the next pass contracts is updated last.
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
-        if len(order) > len(stale):
-            order += [mode for mode in order if mode in stale and len(stale) == 1]
         return self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
 
     def padded(self, bases: Factors, widths: Ranks, rng: np.random.Generator) -> list[Any]:
@@ -124,10 +125,15 @@ class SubspaceIteration(Solver):
             fibres = tensor.fibres(mode, counts[contracted], rng)
             basis, missed = from_sample(fibres, width)
             del fibres
-            known[mode] = basis[:, : width - PROBES] if width < len(basis) else basis
+            known[mode] = basis[:, : max(width - PROBES, 1)] if width < len(basis) else basis
             if width < len(basis) and not can_subtract(tensor, missed):
                 tensor.require_double()
-        other = sets[sets[0] == contracted]
+        elif self.init is None:
+            # Random columns miss more than sampled ones, so take more of them.
+            wider = [w and min(3 * w, n) for w, n in zip(widths, tensor.shape)]
+            if view_bytes(tensor, wider, contracted) <= tensor.budget.room and len(contracted) == 1:
+                widths[contracted[0]] = wider[contracted[0]]
+        other = sets[sets[0] == contracted]  # the next pass contracts these, so they come last
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
         probed = contracted[0] if known[contracted[0]] is not None else None
@@ -170,12 +176,12 @@ class SubspaceIteration(Solver):
             start = [b if m in contracted else wide.factors[m] for m, b in enumerate(bases)]
             wide = refine(view, self.padded(start, self.widths(ranks), rng), ranks, order, tol, rng)
         bases = list(wide.factors)
-        if probed is not None and values.shape[probed] < tensor.shape[probed]:
-            seen = values[(slice(None),) * probed + (slice(-PROBES, None),)]
-            for mode in set(order):
+        if probed is not None and PROBES <= values.shape[probed] < tensor.shape[probed]:
+            seen = np.stack([np.moveaxis(values, probed, 0)[-1 - i] for i in range(PROBES)])
+            for mode in order:
                 basis = bases[mode]
-                if basis.shape[1] < len(basis):
-                    found = scout(unfold(seen, mode), basis[:, :-PROBES], rng)
+                if (ranks[mode] or 0) + PROBES <= basis.shape[1] < len(basis):
+                    found = scout(unfold(seen, mode + (mode < probed)), basis[:, :-PROBES], rng)
                     bases[mode] = orthonormal(np.hstack([basis[:, :-PROBES], found]))
         return self.conclude(wide, ranks, {"bases": bases, "contracted": contracted})
 
@@ -198,7 +204,8 @@ class SubspaceIteration(Solver):
         keeps = [(mode,) for mode in modes]
         *views, core = tensor.views(bases, [*keeps, ()], [*map(against.get, modes), None])
         core = core.astype(np.float64)
-        rotations = best_rotations(core, ranks, self._negligible(error) if error else np.inf)
+        tol = self._negligible(error) if error else np.inf
+        rotations = best_rotations(core, ranks, tol)
         wide = rotate(Tucker(core, bases), rotations)
         updated, gain = list(bases), 0.0
         for mode in modes:
@@ -210,7 +217,7 @@ class SubspaceIteration(Solver):
                 view = unfold(view, mode)
                 cold = not error and self.init is None  # random bases have no best columns
                 basis = orthonormal(view @ (view.T @ bases[mode])) if cold else bases[mode]
-                updated[mode] = update(view, view if cold else focus, basis, rank, rng)
+                updated[mode] = update(view, view if cold else focus, basis, rank, tol, rng)
             gain += energy(outside(focus, np.asarray(wide.factors[mode])[:, :rank]))
             gain -= energy(outside(focus, updated[mode][:, :rank]))
         # The core that the updated bases would have, if they span the data.
@@ -222,8 +229,6 @@ class SubspaceIteration(Solver):
         if against:
             carry["row_spaces"] = Tucker(core, inverses)
         state = self.conclude(wide, ranks, carry)
-        if state.change is not None:
-            return state
         # This pass shows what the next would gain, so none is spent on confirming that.
         change = relative_gain(tensor, gain, state.error)
         return replace(state, change=change if error or self.init is not None else math.inf)

@@ -12,17 +12,20 @@ from dtensor.kernels.subspaces import improve, leading, orthonormal, outside, po
 from dtensor.solvers.tree import projections
 from dtensor.solvers.tucker.truncation import Ranks, best_rotations, narrow, rotate
 
+_ROUNDS = 4
 PROBES = 2
 """Random columns that look for what a basis has missed."""
 
 
-def update(view: Array, focus: Array, basis: Array, rank: int, rng: np.random.Generator) -> Array:
+def update(
+    view: Array, focus: Array, basis: Array, rank: int, tol: float, rng: np.random.Generator
+) -> Array:
     """A better wide basis for one mode.
 
     Its first `rank` columns are HOOI's update, from `focus`: the unfolding with the other modes
     at their ranks. The spare ones follow the rest of `view`, where those modes are wide.
     """
-    basis = improve(focus, basis)
+    basis = improve(focus, basis, rank, 2 * tol)
     main, spare = basis[:, :rank], basis[:, rank:].copy()
     if focus is view or not spare.size or basis.shape[0] == basis.shape[1]:
         return basis
@@ -47,19 +50,22 @@ def refine(
     """
     local = [basis if mode in order else None for mode, basis in enumerate(bases)]
     rotations = [None if basis is None else np.eye(basis.shape[1]) for basis in bases]
-    rounds = [order[1:] or order, order] if cold else [order]
-    for modes in rounds:
-        for mode, partial in projections(view, local, modes):
-            partial = partial.astype(np.float64, copy=False)
-            focus = wide = unfold(partial, mode)
-            if not cold or modes is rounds[-1] and len(order) > 1:
-                core = contract(partial, local[mode], mode)
-                rotations = best_rotations(core, ranks, tol, rotations)
-                focus = unfold(project(partial, without(narrow(rotations, ranks), mode)), mode)
-            else:
-                local[mode] = orthonormal(power_step(wide, local[mode]))
-            local[mode] = update(wide, focus, local[mode], ranks[mode] or 0, rng)
+    if cold:
+        for mode, partial in projections(view, local, order[1:] or order):
+            wide = unfold(partial, mode).astype(np.float64, copy=False)
+            local[mode] = improve(wide, orthonormal(power_step(wide, local[mode])))
+    # Updating the last mode outdates the others, which matters only while it still gains.
+    for _ in range(_ROUNDS):
+        for mode, partial in projections(view, local, order):
+            partial, rank = partial.astype(np.float64, copy=False), ranks[mode] or 0
+            core = contract(partial, local[mode], mode)
+            rotations = best_rotations(core, ranks, tol, rotations)
+            focus = unfold(project(partial, without(narrow(rotations, ranks), mode)), mode)
+            before = energy(project(core, narrow(rotations, ranks)))
+            local[mode] = update(unfold(partial, mode), focus, local[mode], rank, tol, rng)
             rotations[mode] = np.eye(local[mode].shape[1])
+        if len(order) == 1 or energy(local[mode][:, :rank].T @ focus) - before <= 2 * tol:
+            break
     core = contract(partial, local[mode], mode)
     factors = [old if new is None else new for old, new in zip(bases, local)]
     return rotate(Tucker(core, factors), best_rotations(core, ranks, tol, rotations))

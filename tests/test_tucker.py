@@ -1,0 +1,138 @@
+import dask.array as da
+import numpy as np
+import oracles
+import pytest
+from numpy.testing import assert_allclose
+from oracles import Counted, low_rank, true_error
+
+import dtensor as dt
+
+METHODS = ["auto", "hosvd", "hooi", "one-pass"]
+
+
+@pytest.fixture(scope="module")
+def noisy():
+    x = low_rank((90, 80, 70), (6, 5, 4), noise=0.1)
+    return x, true_error(x, oracles.hooi(x, (6, 5, 4), 3))
+
+
+@pytest.fixture(scope="module")
+def decaying():
+    """No gap in any spectrum, as in real data."""
+    rng = np.random.default_rng(0)
+    factors = [rng.normal(size=(n, 60)) for n in (90, 80, 70)]
+    return oracles.dense((1 / np.arange(1, 61), factors))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("chunks", [None, (30, 20, 24), (1, 80, 70), (90, 80, 70)])
+def test_finds_the_best_model_and_counts_its_reads(noisy, method, chunks):
+    x, best = noisy
+    source = chunks and Counted(x, chunks)
+    model = dt.tucker(source.dask if source else x, (6, 5, 4), method=method)
+    error = true_error(x, model)
+    assert error < best * (1.05 if method == "one-pass" else 1.001)
+    for f in model.factors:
+        assert_allclose(f.T @ f, np.eye(f.shape[1]), atol=1e-12)
+    assert not source or source.passes == pytest.approx(model.report.passes)
+    if method == "one-pass":
+        assert (model.report.passes, model.error) == (1, None)
+        assert model.report.error_estimate == pytest.approx(error, rel=0.2)
+    else:
+        assert model.error == pytest.approx(error)
+    assert method != "auto" or model.report.passes <= 3.25
+
+
+def test_hosvd_and_hooi_match_their_definitions(decaying):
+    lazy = da.from_array(decaying, 33)
+    start = oracles.st_hosvd(decaying, (7, 6, 5))
+    assert_allclose(
+        oracles.dense(dt.tucker(lazy, (7, 6, 5), method="hosvd")), oracles.dense(start), atol=1e-9
+    )
+    with pytest.warns(dt.ConvergenceWarning):
+        model = dt.tucker(lazy, (7, 6, 5), method="hooi", init=start, tol=0, max_sweeps=3)
+    assert_allclose(
+        oracles.dense(model), oracles.dense(oracles.hooi(decaying, (7, 6, 5), 3)), atol=1e-9
+    )
+    assert model.report.passes == 6
+
+
+@pytest.mark.parametrize("memory", [None, "1MiB"])
+def test_slow_decay_is_close_by_default_and_reached_with_a_tight_tol(decaying, memory):
+    best = true_error(decaying, oracles.hooi(decaying, (8, 8, 8)))
+    assert dt.tucker(decaying, 8, memory=memory).error < 1.005 * best
+    assert dt.tucker(decaying, 8, memory=memory, tol=1e-10).error < (1 + 1e-7) * best
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "memory"),
+    [
+        ((120, 110, 100), (4, 5, 3), "1MiB"),
+        ((6000, 24, 20), (4, 3, 3), "2MiB"),
+        ((24, 6000, 20), (3, 4, 3), "2MiB"),
+        ((30, 28, 26, 24), (3, 4, 2, 3), "1MiB"),
+        ((900, 700), (5, 5), None),
+    ],
+)
+def test_three_passes_whatever_fits_in_memory(shape, ranks, memory):
+    x = low_rank(shape, ranks, noise=0.1)
+    model = dt.tucker(da.from_array(x, [-(-n // 4) for n in shape]), ranks, memory=memory)
+    assert model.report.passes <= 3.25
+    assert model.error == pytest.approx(true_error(x, model))
+    assert model.error < 1.003 * true_error(x, oracles.hooi(x, ranks, 2))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("rank", [(None, 5, 4), (6, None, None), (None, None, 4)])
+def test_uncompressed_modes(noisy, method, rank):
+    x, _ = noisy
+    model = dt.tucker(da.from_array(x, 32), rank, method=method)
+    assert [f is None for f in model.factors] == [r is None for r in rank]
+    assert model.core.shape == tuple(r or n for r, n in zip(rank, x.shape))
+    assert true_error(x, model) < (0.13 if method == "one-pass" else 0.1)
+
+
+def test_one_long_compressed_mode():
+    x = low_rank((3000, 12, 10), (3, 12, 10), noise=0.1)
+    model = dt.tucker(da.from_array(x, (500, 6, 10)), (3, None, None))
+    values = np.linalg.svd(x.reshape(3000, -1), compute_uv=False)
+    assert true_error(x, model) < 1.005 * np.linalg.norm(values[3:]) / np.linalg.norm(values)
+
+
+@pytest.mark.parametrize("method", ["auto", "hosvd", "hooi"])
+@pytest.mark.parametrize("ranks", [(6, 5, 4), (30, 10, 20)])
+def test_max_error_near_the_noise_finds_the_planted_size(method, ranks):
+    x = low_rank((90, 80, 70), ranks, noise=0.1)
+    model = dt.tucker(da.from_array(x, 30), max_error=0.11, method=method)
+    assert true_error(x, model) <= 0.11
+    assert model.error == pytest.approx(true_error(x, model))
+    assert model.size <= 1.2 * (np.prod(ranks) + np.dot(ranks, x.shape))
+    assert method != "auto" or model.report.passes <= 5.25
+
+
+@pytest.mark.parametrize("memory", [None, "2MiB"])
+@pytest.mark.parametrize("bound", [0.5, 0.2, 0.12])
+def test_max_error_is_met_without_waste(decaying, bound, memory):
+    model = dt.tucker(decaying, max_error=bound, memory=memory)
+    assert true_error(decaying, model) <= bound
+    assert model.size <= 1.1 * dt.tucker(decaying, max_error=bound, method="hosvd").size
+
+
+def test_max_error_on_pure_noise_keeps_nearly_everything():
+    x = np.random.default_rng(0).normal(size=(40, 90, 80))
+    assert true_error(x, dt.tucker(x, max_error=0.01)) <= 0.01
+
+
+def test_max_error_beyond_memory_names_what_is_reachable(noisy):
+    with pytest.raises(MemoryError, match=r"reachable error is 0\.09"):
+        dt.tucker(noisy[0], max_error=0.01, memory="1MiB")
+
+
+def test_max_error_is_never_silently_missed(decaying):
+    with pytest.raises(ValueError, match="max_sweeps.*above max_error"), pytest.warns():
+        dt.tucker(decaying, max_error=0.01, max_sweeps=1)
+
+
+def test_init_is_used(decaying):
+    best = dt.tucker(decaying, 8, tol=1e-10)
+    assert dt.tucker(decaying, 8, init=best).report.history[0] <= best.error * (1 + 1e-9)
