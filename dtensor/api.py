@@ -15,6 +15,7 @@ from dtensor.models import CPModel, TuckerModel
 from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.cp.choice import CP_METHODS, cp_solver
 from dtensor.solvers.cp.degeneracy import cancelling
+from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.bounded import FIRST_RANK
 from dtensor.solvers.tucker.choice import TUCKER_METHODS, tucker_solver
 
@@ -28,7 +29,8 @@ def tucker(
     rank: Any = None,
     *,
     max_error: float | None = None,
-    method: str = "auto",
+    method: Any = "auto",
+    nonnegative: Any = False,
     init: Any = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
@@ -77,11 +79,11 @@ def tucker(
     """
     if (rank is None) == (max_error is None):
         raise TypeError("Give either rank or max_error, and not both.")
-    _check_method(method, TUCKER_METHODS)
+    name, settings = options.method(method, TUCKER_METHODS)
     controls = Controls(tol, max_sweeps, max_passes, seed, memory, progress, callback)
-    fit = Fit(x, "tucker", method, controls)
+    fit = Fit(x, "tucker", name, controls)
     tensor = fit.tensor
-    factors = None if init is None else options.initial(init, tensor.shape)[1]
+    core, factors = (None, None) if init is None else options.initial(init, tensor.shape)
     if max_error is None:
         ranks = options.tucker_ranks(rank, tensor.shape, fit.dims)
         _require_model(tensor, [r or n for r, n in zip(ranks, tensor.shape)], ranks)
@@ -91,7 +93,9 @@ def tucker(
         max_error = _check_bound(max_error, tensor)
         first = FIRST_RANK if factors is None else [f if f is None else f.shape[1] for f in factors]
         ranks = options.tucker_ranks(first, tensor.shape, fit.dims)
-    model = fit.run(lambda: tucker_solver(tensor, method, ranks, max_error, factors, seed))
+    positive = options.modes(nonnegative, "nonnegative", tensor.ndim, fit.dims)
+    problem = TuckerProblem(ranks, seed, max_error, factors, core, positive)
+    model = fit.run(lambda: tucker_solver(tensor, problem, name, settings))
     if max_error is not None:
         _check_bound_met(model, max_error)
     return model
@@ -101,7 +105,8 @@ def cp(
     x: Any,
     rank: int,
     *,
-    method: str = "auto",
+    method: Any = "auto",
+    nonnegative: Any = False,
     starts: int | None = None,
     init: Any = None,
     tol: float | None = None,
@@ -135,13 +140,15 @@ def cp(
     """
     rank = options.integer(rank, "rank")
     starts = None if starts is None else options.integer(starts, "starts")
-    _check_method(method, CP_METHODS)
+    name, settings = options.method(method, CP_METHODS)
     controls = Controls(tol, max_sweeps, max_passes, seed, memory, progress, callback)
-    fit = Fit(x, "cp", method, controls)
+    fit = Fit(x, "cp", name, controls)
     tensor = fit.tensor
     _require_model(tensor, [tensor.ndim, rank, rank], [rank] * tensor.ndim)
     start = None if init is None else _cp_start(init, tensor.shape, rank)
-    model = fit.run(lambda: cp_solver(tensor, method, rank, start, starts, seed))
+    positive = options.modes(nonnegative, "nonnegative", tensor.ndim, fit.dims)
+    problem = CpProblem(rank, seed, starts, start, positive)
+    model = fit.run(lambda: cp_solver(tensor, problem, name, settings))
     if components := cancelling(model.form):
         warnings.warn(
             f"Components {components} have grown large and cancel each other, so they have no "
@@ -150,11 +157,6 @@ def cp(
             stacklevel=2,
         )
     return model
-
-
-def _check_method(method: Any, names: Sequence[str]) -> None:
-    if method not in names:
-        raise ValueError(f"method must be one of {', '.join(map(repr, names))}, not {method!r}.")
 
 
 def _require_model(tensor: BlockedTensor, core: Sequence[int], ranks: Sequence[int | None]) -> None:

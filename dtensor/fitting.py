@@ -109,12 +109,15 @@ class Fit:
             assert run.state is not None
             if progress is not None:
                 progress.swept(len(run.history), run.state.error, tensor.meter.passes)
-            return bool(controls.callback and controls.callback(self._model(run.state, run)))
+            return bool(
+                controls.callback and controls.callback(self._model(solver, run.state, run))
+            )
 
         run = Run()
-        return self._model(iterate(solver, solver.tol, solver.max_sweeps, run, after_sweep), run)
+        state = iterate(solver, solver.tol, solver.max_sweeps, run, after_sweep)
+        return self._model(solver, state, run)
 
-    def _model(self, state: State, run: Run) -> Any:
+    def _model(self, solver: Solver, state: State, run: Run) -> Any:
         names = dict.fromkeys(name for record in run.records for name in record)
         report = Report(
             method=self.method,
@@ -131,4 +134,5 @@ class Fit:
             error=state.error if state.exact else None,
             report=report,
             labels=self.labels,
+            orthonormal=solver.orthonormal,
         )

@@ -42,6 +42,37 @@ def memory_bytes(memory: Any) -> int | None:
     return nbytes
 
 
+def method(value: Any, methods: Mapping[str, Any]) -> tuple[str, Any]:
+    """The name and the settings, if it has any, of a method given by either."""
+    if isinstance(value, str) and value in methods:
+        return value, methods[value]
+    if value is not None and type(value) in map(type, methods.values()):
+        return value.name, value
+    raise ValueError(f"method must be one of {', '.join(map(repr, methods))}, not {value!r}.")
+
+
+def modes(value: Any, name: str, ndim: int, dims: Sequence[Any] | None) -> tuple[int, ...]:
+    """Mode numbers, from `True` for all, or from one or several numbers or dimension names."""
+    if value is None or isinstance(value, bool | np.bool_):
+        return tuple(range(ndim)) if value else ()
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        value = [value]
+    found = set()
+    for entry in value:
+        if dims is not None and entry in dims:
+            found.add(list(dims).index(entry))
+        elif (
+            isinstance(entry, Integral)
+            and not isinstance(entry, bool)
+            and entry in range(-ndim, ndim)
+        ):
+            found.add(int(entry) % ndim)
+        else:
+            known = f"0 to {ndim - 1}" + ("" if dims is None else f", or {tuple(dims)}")
+            raise ValueError(f"{name} names {entry!r}, but the modes are {known}.")
+    return tuple(sorted(found))
+
+
 def mode_name(mode: int, dims: Sequence[Any] | None) -> str:
     return f"mode {mode}" if dims is None else f"mode {mode} ({dims[mode]!r})"
 

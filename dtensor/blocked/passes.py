@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +53,7 @@ Answer = tuple[list[Array], float, float]
 def ask_directly(values: Array, question: Question, reading: Reading) -> Answer:
     """For an array in memory that is not worth a graph."""
     box = tuple(slice(0, n) for n in values.shape)
-    places = [(number, ()) for number in range(len(getattr(question, "keeps", "1")))]
-    share = answer(values, Job(box, question.kernel, question.arguments(None), places, reading))
+    share = answer(values, Job(box, question.kernel, question.arguments(None), (), reading))
     return list(share.blocks.values()), share.energy, share.peak
 
 
@@ -89,7 +89,8 @@ def ask_tiles(
             number, bounds = place
             if number not in arrays:
                 arrays[number] = np.empty_like(block, dtypes[number], shape=outputs[number].shape)
-            target = arrays[number][(*(slice(*b) for b in bounds), ...)]
+            index: Any = (*(slice(*b) for b in bounds), ...)
+            target = arrays[number][index]
             if place in filled:
                 target += block
             else:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtensor.blocked.tasks import Kernel
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array, Box, Factors
@@ -21,7 +22,7 @@ class Output(NamedTuple):
 class Question:
     """A block method, with arguments for the whole tensor that can be cut down to any tile."""
 
-    kernel: str
+    kernel: Kernel
     factors: Factors = ()
     summed: Modes = ()
     """The modes that no output runs along."""

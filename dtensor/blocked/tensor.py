@@ -38,7 +38,7 @@ class BlockedTensor:
         self.name = "dtensor"
         """Begins the names of its tasks."""
         self.scale = 1.0
-        self.precision = _DOUBLE
+        self.precision: np.dtype = _DOUBLE
         """Of the products on each tile."""
         self._energy: float | None = None
         self._copy: BlockedTensor | None = None
@@ -168,7 +168,7 @@ class BlockedTensor:
                 meter.show(done)
 
             scheduler = Scheduler(source)
-            label = f"{self.name}_{question.kernel}"
+            label = f"{self.name}_{getattr(question.kernel, '__name__', question.kernel)}"
             boxes = boxes or self._tiles(question, scheduler)
             arrays, energy, peak = ask_tiles(
                 scheduler, boxes, question, reading, label, self.budget.room, advance

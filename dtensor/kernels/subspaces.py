@@ -61,7 +61,7 @@ def leading(matrix: Array, count: int) -> Array:
         vectors = np.ascontiguousarray(vectors[:, : -found - 1 : -1])
         basis = orthonormal(matrix @ vectors) if tall else vectors
     else:
-        square = matrix if tall else np.linalg.qr(matrix.T, mode="r").T
+        square = matrix if tall else np.transpose(np.linalg.qr(matrix.T, mode="r"))
         basis = np.linalg.svd(square, full_matrices=False)[0][:, :found]
     return basis if found == count else widen(basis, count, np.random.default_rng(0))
 

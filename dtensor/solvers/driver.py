@@ -37,6 +37,8 @@ class Solver:
     tol = 1e-6
     max_sweeps = 100
     """The defaults that suit this method."""
+    orthonormal = True
+    """Whether its Tucker factors are."""
     direct = False
     """Whether the first sweep is the whole method."""
 

@@ -1,33 +1,23 @@
-"""From a method's name to its solver."""
+"""From a method's name or settings to its solver."""
 
-import numpy as np
+from functools import partial
+from typing import Any
 
 from dtensor.blocked import BlockedTensor
-from dtensor.kernels.forms import Kruskal
-from dtensor.solvers.cp.als import Als, random_start
+from dtensor.solvers.cp.als import Als
 from dtensor.solvers.cp.compressed import CompressedCp
-from dtensor.solvers.cp.starts import Restarted
+from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver
+from dtensor.solvers.problem import CpProblem
 
-CP_METHODS = ("auto", "als")
+CP_METHODS: dict[str, Any] = {"auto": None, "als": None}
+"""Each name, with its default settings if it has any. Settings have a `name` and a `solver`."""
 
 
-def cp_solver(
-    tensor: BlockedTensor,
-    method: str,
-    rank: int,
-    init: Kruskal | None,
-    starts: int | None,
-    seed: int,
-) -> Solver:
-    init = None if init is None else init.times(tensor.scale)
-    if method == "auto":
-        return CompressedCp(tensor, rank, seed, init, starts)
-
-    def make(number: int) -> Solver:
-        if init is not None and number == 0:
-            return Als(tensor, init, seed)
-        rng = np.random.default_rng([seed, number])
-        return Als(tensor, random_start(tensor.shape, rank, rng), seed)
-
-    return make(0) if (starts or 1) == 1 else Restarted(tensor, make, starts or 1, seed)
+def cp_solver(tensor: BlockedTensor, problem: CpProblem, name: str, settings: Any) -> Solver:
+    if settings is not None:
+        return settings.solver(tensor, problem)
+    if name == "auto":
+        init = None if problem.init is None else problem.init.times(tensor.scale)
+        return CompressedCp(tensor, problem.rank, problem.seed, init, problem.starts)
+    return from_starts(tensor, problem, partial(Als, tensor, seed=problem.seed))

@@ -10,6 +10,7 @@ from dtensor.kernels.products import Array, contract, unfold
 from dtensor.kernels.subspaces import leading
 from dtensor.solvers.cp.als import normalized, random_start
 from dtensor.solvers.driver import Solver, State, iterate
+from dtensor.solvers.problem import CpProblem
 
 
 def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal:
@@ -71,3 +72,18 @@ class Restarted(Solver):
 
     def finish(self, state: State) -> State:
         return self.first.finish(state)
+
+
+def from_starts(
+    tensor: BlockedTensor, problem: CpProblem, solver: Callable[[Kruskal], Solver]
+) -> Solver:
+    """`solver` from the problem's `init`, or from as many random starts as it asks for."""
+
+    def make(number: int) -> Solver:
+        if problem.init is not None and number == 0:
+            return solver(problem.init.times(tensor.scale))
+        rng = np.random.default_rng([problem.seed, number])
+        return solver(random_start(tensor.shape, problem.rank, rng))
+
+    count = problem.starts or 1
+    return make(0) if count == 1 else Restarted(tensor, make, count, problem.seed)

@@ -60,7 +60,7 @@ class ErrorBounded(SubspaceIteration):
         new = super().sweep(state, number)
         if new.error > self.max_error:
             stuck = state is not None and new.carry["ranks"] == state.carry["ranks"]
-            if state and stuck and new.error > state.error * (1 - SubspaceIteration.tol):
+            if state and stuck and max(1 - new.error / state.error, new.change or 0) < 1e-3:
                 raise self._unreachable(new)
         if state is None or state.error > self.max_error:
             return replace(new, change=math.inf)
@@ -131,10 +131,10 @@ class ErrorBounded(SubspaceIteration):
         if self._fits(self.sizes):
             return ValueError(
                 f"max_error={self.max_error:g} is below the rounding error of this tensor. "
-                f"The reachable error is {state.error:.3g}."
+                f"The reachable error is {1.01 * state.error:.3g}."
             )
         return MemoryError(
             f"A model that meets max_error={self.max_error:g} does not fit in memory. The largest "
             f"that does has a core of {state.form.core.shape}, and the reachable error is "
-            f"{state.error:.3g}. Raise max_error to that, or allow more memory."
+            f"{1.01 * state.error:.3g}. Raise max_error to that, or allow more memory."
         )

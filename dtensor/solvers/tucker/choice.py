@@ -1,28 +1,28 @@
-"""From a method's name to its solver."""
+"""From a method's name or settings to its solver."""
+
+from typing import Any
 
 from dtensor.blocked import BlockedTensor
-from dtensor.kernels.products import Factors
 from dtensor.solvers.driver import Solver
+from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker.bounded import ErrorBounded
 from dtensor.solvers.tucker.hooi import Hooi
 from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import compressed
 
-TUCKER_METHODS = ("auto", "hosvd", "hooi", "one-pass")
+TUCKER_METHODS: dict[str, Any] = {"auto": None, "hosvd": None, "hooi": None, "one-pass": None}
+"""Each name, with its default settings if it has any. Settings have a `name` and a `solver`."""
 _CHEAP_GRAM = 1024  # rows
 
 
 def tucker_solver(
-    tensor: BlockedTensor,
-    method: str,
-    ranks: Ranks,
-    max_error: float | None,
-    init: Factors | None,
-    seed: int,
+    tensor: BlockedTensor, problem: TuckerProblem, method: str, settings: Any
 ) -> Solver:
-    """With `max_error`, `ranks` are only a first guess."""
+    if settings is not None:
+        return settings.solver(tensor, problem)
+    ranks, max_error, init, seed = problem.ranks, problem.max_error, problem.init, problem.seed
     if init is not None and method in ("hosvd", "one-pass"):
         raise ValueError(f"method={method!r} does not iterate, so it takes no init.")
     if method == "one-pass":

@@ -110,6 +110,6 @@ def dropped_energy(core: Array, ranks: Ranks) -> float:
     """The squared norm outside the core's corner."""
     total = 0.0
     for mode in compressed(ranks):
-        kept, rest = np.split(core, [ranks[mode]], axis=mode)  # type: ignore[arg-type]
+        kept, rest = np.split(core, [ranks[mode] or 0], axis=mode)
         total, core = total + energy(rest), kept
     return total

@@ -48,7 +48,7 @@ def refine(
     Returns the wide model, rotated so that its corner is the best of `ranks`. If `cold`, the
     bases of those modes are random. `tol` is a gain in squared norm too small to pursue.
     """
-    local = [basis if mode in order else None for mode, basis in enumerate(bases)]
+    local: list[Any] = [basis if mode in order else None for mode, basis in enumerate(bases)]
     rotations = [None if basis is None else np.eye(basis.shape[1]) for basis in bases]
     if cold:
         for mode, partial in projections(view, local, order[1:] or order):
