@@ -32,7 +32,7 @@ class Scheduler:
         self.source = source
         self._get = get_scheduler() or dask.threaded.get
         self.client = getattr(self._get, "__self__", None)
-        if self.client is not None and source.resident:
+        if self.client is not None and source.local:
             # Sending an array to the workers costs more than a pass over it here.
             self._get, self.client = dask.threaded.get, None
         distributed = sys.modules.get("distributed")

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from dask.task_spec import Task
 
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.questions import Question
+from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import Job, Share, answer
 from dtensor.blocked.threads import serial_blas
 from dtensor.kernels.products import Array, Box
@@ -50,9 +52,11 @@ Answer = tuple[list[Array], float, float]
 """The outputs, the squared norm of what was read, and the peak (see `Share`)."""
 
 
-def ask_directly(values: Array, question: Question, reading: Reading) -> Answer:
+def ask_directly(source: Source, question: Question, reading: Reading) -> Answer:
     """For an array in memory that is not worth a graph."""
-    box = tuple(slice(0, n) for n in values.shape)
+    box = tuple(slice(0, n) for n in source.shape)
+    values = source.read(box)
+    values = values() if isinstance(values, Task) else values
     share = answer(values, Job(box, question.kernel, question.arguments(None), (), reading))
     return list(share.blocks.values()), share.energy, share.peak
 

@@ -141,6 +141,23 @@ class Residual(Question):
         return [Output((), ())]
 
 
+class RowEquations(Residual):
+    kernel = "rows"
+
+    def __init__(self, form: Form, mode: int) -> None:
+        super().__init__(form)
+        self.mode = mode
+        self.rank = form.core.shape[mode] if isinstance(form, Tucker) else len(form.weights)
+        self.summed = tuple(m for m in range(len(self.factors)) if m != mode)
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        return *super().arguments(box), self.mode
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        widths = self.rank, self.rank * (self.rank + 1) // 2
+        return [Output((shape[self.mode], width), (self.mode, None)) for width in widths]
+
+
 class Fibres(Question):
     """Chosen fibres along one mode. Each tile lies in one pencil: a row of chunks along it."""
 

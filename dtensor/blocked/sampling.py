@@ -24,6 +24,8 @@ class Sample(NamedTuple):
 
 def can_sample(source: Source, mode: int) -> bool:
     """Whether a whole fibre along `mode` can be had for a small share of a pass."""
+    if source.sparse:
+        return False
     if source.resident:
         return source.size / source.shape[mode] >= 1 / MOST_SHARE
     largest = [np.diff(e).max() / e[-1] for m, e in enumerate(source.edges) if m != mode]

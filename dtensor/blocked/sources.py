@@ -14,13 +14,20 @@ from dask.task_spec import Alias, List, Task, TaskRef
 
 from dtensor.io import Stored, as_array
 from dtensor.kernels.products import Array, Box
+from dtensor.kernels.sparse import Entries
+
+_SPARSE_RUNS = 240  # divides evenly among most numbers of threads
 
 
 class Source:
     """An array with a grid of storage chunks, and a way to read any box of whole chunks."""
 
+    local = False
+    """Whether it is in this process's memory."""
     resident = False
-    """Whether it is in this process's memory, where a box is a free view."""
+    """Whether any box of it is a free view."""
+    sparse = False
+    absent_missing = False
     worthwhile = 2**26
     """The bytes past which a larger tile saves nothing."""
 
@@ -29,6 +36,7 @@ class Source:
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.dtype: np.dtype = np.dtype(array.dtype)
         self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
 
     @property
     def axes(self) -> Sequence[int]:
@@ -60,7 +68,7 @@ class Source:
 
 
 class InMemory(Source):
-    resident = True
+    local = resident = True
 
     @property
     def axes(self) -> Sequence[int]:
@@ -68,6 +76,51 @@ class InMemory(Source):
 
     def read(self, box: Box) -> Any:
         return self.array[box]
+
+
+class SparseInMemory(Source):
+    """Its chunks are runs of the first mode's slices, with about equally many nonzeros."""
+
+    local = sparse = True
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        entries = Entries.of(array)
+        if np.any(entries.coords[0][1:] < entries.coords[0][:-1]):
+            order = np.argsort(entries.coords[0], kind="stable")
+            entries = entries._replace(
+                coords=[index[order] for index in entries.coords], data=entries.data[order]
+            )
+        self.entries = entries._replace(data=np.ascontiguousarray(entries.data, np.float64))
+        self.absent_missing = entries.absent_missing
+        self.nbytes = len(entries.data) * 8 * (1 + len(self.shape))
+        self._tiles: dict[tuple[int, int], Entries] = {}
+
+    @cached_property
+    def edges(self) -> list[Array]:
+        first = self.entries.coords[0]
+        marks = first[np.arange(_SPARSE_RUNS) * len(first) // _SPARSE_RUNS] if len(first) else []
+        cuts = np.unique(np.array([0, *marks[1:], self.shape[0]], np.int64))
+        return [cuts, *(np.array([0, n]) for n in self.shape[1:])]
+
+    def span(self, rows: slice) -> slice:
+        """The stored entries in some of the first mode's slices."""
+        first = self.entries.coords[0]
+        low, high = np.array([rows.start, rows.stop - 1], first.dtype)
+        return slice(first.searchsorted(low), first.searchsorted(high, "right"))
+
+    def read(self, box: Box) -> Any:
+        rows = box[0]
+        if (rows.start, rows.stop) not in self._tiles:
+            if any(rows.start < stop and start < rows.stop for start, stop in self._tiles):
+                self._tiles.clear()  # one tiling at a time, since each copies the first indices
+            span = self.span(rows)
+            coords = [index[span] for index in self.entries.coords]
+            coords[0] = coords[0] - rows.start if rows.start else coords[0]
+            shape = (rows.stop - rows.start, *self.shape[1:])
+            tile = Entries(coords, self.entries.data[span], shape, self.absent_missing)
+            self._tiles[rows.start, rows.stop] = tile
+        return self._tiles[rows.start, rows.stop]
 
 
 class InStore(Source):
@@ -84,6 +137,11 @@ class InStore(Source):
 
 class InGraph(Source):
     worthwhile = 2**23  # joining chunks costs a copy
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self.sparse = hasattr(array._meta, "asformat")
+        self.absent_missing = self.sparse and bool(np.isnan(array._meta.fill_value))
 
     @cached_property
     def _optimized(self) -> Any:
@@ -124,7 +182,16 @@ class InGraph(Source):
         return node if isinstance(node, Task) else TaskRef(key)
 
 
-def _join(chunks: list[Array], edges: list[Array]) -> Array:
+def _join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
+    if all(hasattr(chunk, "asformat") for chunk in chunks):
+        parts = [Entries.of(chunk) for chunk in chunks]
+        corners = list(itertools.product(*(e[:-1].tolist() for e in edges)))
+        coords = [
+            np.concatenate([p.coords[m].astype(np.int64) + c[m] for p, c in zip(parts, corners)])
+            for m in range(len(edges))
+        ]
+        data = np.concatenate([part.data for part in parts])
+        return Entries(coords, data, tuple(int(e[-1]) for e in edges), parts[0].absent_missing)
     masked = any(isinstance(chunk, np.ma.MaskedArray) for chunk in chunks)
     tile = (np.ma if masked else np).empty([e[-1] for e in edges], chunks[0].dtype)
     cuts = [list(itertools.starmap(slice, itertools.pairwise(e.tolist()))) for e in edges]
@@ -158,4 +225,4 @@ def as_source(x: Any) -> Source:
         return InStore(array)
     if dask.is_dask_collection(array):
         return InGraph(array)
-    raise TypeError(f"Cannot decompose a {type(array).__name__}; pass a dense array.")
+    return SparseInMemory(array)

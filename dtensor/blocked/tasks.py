@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtensor.kernels.dense import DenseBlock
+from dtensor.kernels.gaps import GappyBlock, with_nan
 from dtensor.kernels.products import Array, Box
-from dtensor.kernels.reading import SAFE_ENERGY, Reading, peak, unmasked
+from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading, peak, stored_peak, unmasked
+from dtensor.kernels.sparse import Entries, SparseBlock
 
 Kernel = str | Callable[..., list[Array]]
 """The name of a block's method, or a function of a block. It returns one array per output."""
@@ -31,18 +33,42 @@ class Share(NamedTuple):
     """The largest magnitude among tiles whose squared norm is outside the safe range."""
 
 
-def answer(values: Array, job: Job) -> Share:
+def plain(values: Any) -> Array | Entries:
+    """A block as an ndarray with NaN in its gaps, or as its stored entries."""
+    if isinstance(values, Entries):
+        return values
+    return Entries.of(values) if hasattr(values, "asformat") else with_nan(values)
+
+
+def _block(values: Any, job: Job) -> DenseBlock | SparseBlock:
+    if isinstance(values, np.ndarray) and not job.reading.gaps:
+        return DenseBlock(unmasked(values, job.box), job.reading)
+    values = plain(values)
+    if not isinstance(values, Entries):
+        return (GappyBlock if job.reading.gaps else DenseBlock)(values, job.reading)
+    if values.absent_missing != job.reading.gaps:
+        if values.absent_missing:
+            raise GapFound("The sparse tensor's absent entries are missing (fill_value is NaN).")
+        raise ValueError("The tensor has gaps, but also sparse chunks whose absent entries are 0.")
+    return SparseBlock(values, job.reading)
+
+
+def answer(values: Any, job: Job) -> Share:
     """Run the job's kernel on a tile, checking the values on the way."""
-    block = DenseBlock(unmasked(values, job.box), job.reading)
     with np.errstate(all="ignore"):
+        block = _block(values, job)
         kernel = getattr(type(block), job.kernel) if isinstance(job.kernel, str) else job.kernel
         results = kernel(block, *job.arguments)
         energy = block.energy or 0.0
         if job.reading.measure:
             suspect = not SAFE_ENERGY[0] < energy < SAFE_ENERGY[1]
-        else:  # a value that is not finite spoils every column, so one would do
+        else:  # a value that is not finite spoils every output, so one will do
             suspect = not math.isfinite(results[0].sum())
-    top = peak(block.values, job.box) if suspect else 0.0
+    top = 0.0
+    if suspect and isinstance(block, SparseBlock):
+        top = stored_peak(block.entries.data, block.coords, job.box)
+    elif suspect and isinstance(block, DenseBlock):
+        top = peak(block.values, job.box)
     places = job.places or [(number, ()) for number in range(len(results))]
     return Share(dict(zip(places, results)), energy, top)
 

@@ -1,21 +1,23 @@
 """The tensor as solvers see it: something that answers questions, at one pass each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dtensor.blocked import sampling, tiling
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
+from dtensor.blocked.derived import Cut, Derived
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
-from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, Residual
+from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, Residual, RowEquations
 from dtensor.blocked.sources import InMemory, Source, as_source
+from dtensor.kernels import gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array, Box, Factors
-from dtensor.kernels.reading import SAFE_ENERGY, Reading
+from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
 
 _DIRECT_BYTES = 2**24  # in memory, less than this is done before a graph would have started
 _TILE_BYTES = 2**26
@@ -40,6 +42,9 @@ class BlockedTensor:
         self.scale = 1.0
         self.precision: np.dtype = _DOUBLE
         """Of the products on each tile."""
+        self.is_sparse = source.sparse
+        self.has_gaps = source.absent_missing
+        """Whether it is known to have any. They are zeros to contractions, and absent from norms."""
         self._energy: float | None = None
         self._copy: BlockedTensor | None = None
         self._checks_range = True
@@ -56,7 +61,35 @@ class BlockedTensor:
     def allow_single(self) -> None:
         """Multiply in float32, if that holds every value exactly and the time matters."""
         if np.can_cast(self.source.dtype, _SINGLE) and self.size > 2**22:
-            self.precision = _SINGLE
+            self.precision = _DOUBLE if self.is_sparse or self.has_gaps else _SINGLE
+
+    def accept_gaps(self) -> None:
+        """Until this is called, a read that meets a missing value raises `GapFound`."""
+        self.has_gaps = True
+        self.require_double()
+
+    def mapped(self, function: Callable[..., Any], cut: Cut | None = None) -> "BlockedTensor":
+        """The tensor whose blocks are `function(values, *cut(box))`. It shares this one's meter.
+
+        The values are unscaled: an ndarray with NaN in its gaps, or `Entries`.
+        """
+        meter = self.meter if self._copy is None else Meter()
+        tensor = BlockedTensor(Derived(self.source, function, cut), self.budget, meter)
+        tensor.name, tensor.dtype, tensor.has_gaps = self.name, self.dtype, self.has_gaps
+        return tensor
+
+    def observed(self) -> "BlockedTensor":
+        """One where a value is observed, and zero in the gaps."""
+        tensor = self.mapped(gaps.observed)
+        tensor.has_gaps = False
+        return tensor
+
+    def misfit(self, form: Form, data: float = 1.0) -> "BlockedTensor":
+        """data·X − form where X is observed, and zero in the gaps."""
+        weight = data * self.scale
+        tensor = self.mapped(gaps.misfit, lambda box: (form.cut(box), weight))
+        tensor.has_gaps = tensor._checks_range = False
+        return tensor
 
     def require_double(self) -> None:
         if self.precision != _DOUBLE:
@@ -71,8 +104,11 @@ class BlockedTensor:
 
     def load(self) -> None:
         """Read a small tensor once, and answer all later questions from that copy."""
+        if self.has_gaps or self._copy is not None:
+            return
         self.require_double()
         values = np.ascontiguousarray(self.project([None] * self.ndim))
+        self.is_sparse = False
         self._copy = self.holding(values)
         self.source = self._copy.source
         self.meter.limit = math.inf  # nothing more will be read
@@ -105,6 +141,16 @@ class BlockedTensor:
         """Bᵀ X(n) X(n)ᵀ B for a square `basis` B. Needs `spans(mode)`."""
         return self.ask(Gram(mode, basis))[0].astype(np.float64, copy=False)
 
+    def row_equations(self, form: Form, mode: int) -> tuple[Array, Array]:
+        """For a tensor with gaps: each row of one factor has its own Gram matrix and right side."""
+        question = RowEquations(form, mode)
+        rank = question.rank
+        self.budget.require(8 * self.shape[mode] * rank**2, "one Gram matrix per factor row")
+        rhs, triangles = self.ask(question)
+        place = np.zeros((rank, rank), int)
+        place[np.triu_indices(rank)] = np.arange(triangles.shape[1])
+        return triangles.take(np.maximum(place, place.T), axis=1), rhs
+
     def error(self, form: Form) -> float:
         """‖X − form‖ / ‖X‖, from the differences themselves."""
         self.require_double()
@@ -117,8 +163,11 @@ class BlockedTensor:
         """The `error` of a model in the data's own units."""
         try:
             return self.error(form.times(self.scale))
+        except GapFound:
+            self.accept_gaps()
         except Rescaled:
-            return self.measure(form)
+            pass
+        return self.measure(form)
 
     def fibres(self, mode: int, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`."""
@@ -126,13 +175,13 @@ class BlockedTensor:
         return self.ask(sample.question, sample.boxes, sample.share)[0]
 
     def can_sample(self, mode: int) -> bool:
-        return sampling.can_sample(self.source, mode)
+        return not self.has_gaps and sampling.can_sample(self.source, mode)
 
     def spans(self, mode: int) -> bool:
         """Whether one task can hold whole fibres along `mode`, and their Gram matrix."""
         across = [int(np.diff(e).max()) for m, e in enumerate(self.source.edges) if m != mode]
         pencil = self.shape[mode] * math.prod(across) * self.source.dtype.itemsize
-        held = 0 if self.source.resident else pencil
+        held = 0 if self.source.local or self.is_sparse else pencil
         return max(held, 4 * 8 * self.shape[mode] ** 2) <= self.budget.room
 
     def traffic(self, widths: Sequence[int]) -> float:
@@ -142,7 +191,9 @@ class BlockedTensor:
         """
         modes = [mode for mode, width in enumerate(widths) if width]
         cuts = [1] * self.ndim
-        if not self.source.resident:
+        if self.is_sparse:
+            cuts = [1 if self.source.local else len(e) - 1 for e in self.source.edges]
+        elif not self.source.resident:
             cuts = tiling.plan_cuts(self.source, self._tile_bytes(2), widths, modes)
         return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
 
@@ -153,13 +204,15 @@ class BlockedTensor:
         if self._copy is not None:
             return self._copy.ask(question, boxes, share)
         measure = self._energy is None
-        reading = Reading(self.precision, self.scale, measure)
+        reading = Reading(self.precision, self.scale, measure, self.has_gaps)
         meter, source = self.meter, self.source
         done = meter.passes
         meter.charge(1.0 if share is None else share)
-        small = source.size * self.precision.itemsize <= _DIRECT_BYTES
-        if source.resident and boxes is None and (small or share is not None):
-            arrays, energy, peak = ask_directly(source.array, question, reading)
+        # Sparse, gappy and derived blocks take several times the work per byte.
+        work = source.nbytes if self.is_sparse else self.size * self.precision.itemsize
+        small = work <= _DIRECT_BYTES // (1 if source.resident and not self.has_gaps else 4)
+        if source.local and boxes is None and (small or share is not None):
+            arrays, energy, peak = ask_directly(source, question, reading)
         else:
 
             def advance(entries: int) -> None:
@@ -193,9 +246,13 @@ class BlockedTensor:
         return min(_TILE_BYTES, self.budget.aim // (8 * threads))
 
     def _tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
-        nbytes = self.size * self.source.dtype.itemsize
-        even = max(nbytes // (2 * scheduler.threads * scheduler.workers), 2**21)
+        if self.is_sparse:
+            cuts = tiling.sparse_cuts(self.source, scheduler.threads, question.whole)
+            return tiling.tiles(self.source, cuts, question.summed)
+        even = max(self.source.nbytes // (2 * scheduler.threads * scheduler.workers), 2**21)
         tile_bytes = min(self._tile_bytes(scheduler.threads), even + even // 16)
+        if self.has_gaps:  # such a block is copied, with zeros in the gaps
+            tile_bytes = min(tile_bytes // 4, 2**21 * self.source.dtype.itemsize)
         widths = [0 if f is None else f.shape[1] for f in question.factors] or [0] * self.ndim
         cuts = tiling.plan_cuts(self.source, tile_bytes, widths, question.summed, question.whole)
         return tiling.tiles(self.source, cuts, question.summed)
@@ -207,5 +264,5 @@ def as_blocked(x: Any, memory: int | None = None, meter: Meter | None = None) ->
     if memory is not None:
         return BlockedTensor(source, Budget(memory, strict=True), meter)
     # Whoever holds the whole tensor in memory can spare a part of its size.
-    held = source.size * source.dtype.itemsize if source.resident else 0
+    held = source.nbytes if source.local else 0
     return BlockedTensor(source, Budget(max(DEFAULT_AIM, held // 2)), meter)

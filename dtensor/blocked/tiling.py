@@ -57,11 +57,21 @@ def plan_cuts(
     return cuts
 
 
+def sparse_cuts(source: Source, threads: int, whole: Sequence[int]) -> list[int]:
+    """In memory, one tile per thread, since each has whole factors for output. Else the chunks."""
+    cuts = [1 if mode in whole else len(e) - 1 for mode, e in enumerate(source.edges)]
+    if source.local:
+        cuts[0] = min(cuts[0], threads * math.ceil(source.nbytes / threads / 2**33))
+    return cuts
+
+
 def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> list[Box]:
     """The tiles, ordered so that those which add into the same block of an output are adjacent."""
     ranges = []
     for edges, count in zip(source.edges, cuts):
-        if count < len(edges) - 1:
+        if count < len(edges) - 1 and source.sparse:  # its chunks are equal in nonzeros, not size
+            edges = edges[np.linspace(0, len(edges) - 1, count + 1).round().astype(int)]
+        elif count < len(edges) - 1:
             edges = np.unique(edges[np.searchsorted(edges, np.linspace(0, edges[-1], count + 1))])
         ranges.append(list(itertools.starmap(slice, itertools.pairwise(edges.tolist()))))
     order = sorted(source.axes, key=lambda mode: mode in summed)

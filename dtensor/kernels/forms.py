@@ -28,6 +28,11 @@ class Tucker(NamedTuple):
     def dense(self) -> Array:
         return expand(self.core, self.factors)
 
+    def energy(self) -> float:
+        """The squared norm."""
+        grams = [None if f is None else f.T @ f for f in self.factors]
+        return float(np.vdot(self.core, expand(self.core, grams)))
+
     def times(self, scale: float) -> Self:
         return self if scale == 1 else type(self)(self.core * np.float64(scale), self.factors)
 
@@ -52,6 +57,10 @@ class Kruskal(NamedTuple):
         split = min(range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:]))
         left, right = khatri_rao(self.factors[:split]), khatri_rao(self.factors[split:])
         return np.reshape((left * self.weights) @ right.T, shape)
+
+    def energy(self) -> float:
+        """The squared norm."""
+        return float(self.weights @ np.prod([f.T @ f for f in self.factors], axis=0) @ self.weights)
 
     def times(self, scale: float) -> Self:
         return type(self)(self.weights * np.float64(scale), self.factors)

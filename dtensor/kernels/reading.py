@@ -1,5 +1,6 @@
 """How raw values become numbers to compute with, and what can be wrong with them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ class Reading(NamedTuple):
     """A power of two, so that scaling is exact."""
     measure: bool = False
     """Whether to sum the squared norm on the way."""
+    gaps: bool = False
+    """Whether missing values are expected."""
 
 
 class GapFound(ValueError):
@@ -31,8 +34,7 @@ def _first(flags: Array, box: Box) -> tuple[int, ...]:
 
 def _gap(flags: Array, box: Box) -> GapFound:
     return GapFound(
-        f"The tensor has a missing value (NaN or masked) at index {_first(flags, box)}. "
-        "Fill or drop missing values first."
+        f"The tensor has a missing value (NaN or masked) at index {_first(flags, box)}."
     )
 
 
@@ -51,3 +53,17 @@ def peak(values: Array, box: Box) -> float:
     if (infinite := np.isinf(values)).any():
         raise ValueError(f"The tensor has an infinite value at index {_first(infinite, box)}.")
     raise _gap(np.isnan(values), box)
+
+
+def stored_peak(data: Array, coords: Sequence[Array], box: Box) -> float:
+    """`peak` for the stored entries of a sparse block."""
+    if (bad := ~np.isfinite(data)).any():
+        entry = np.argmax(bad)
+        index = tuple(int(along[entry]) + rows.start for along, rows in zip(coords, box))
+        if np.isinf(data[entry]):
+            raise ValueError(f"The tensor has an infinite value at index {index}.")
+        raise ValueError(
+            f"The sparse tensor stores NaN at index {index}, but its absent entries are zeros. "
+            "It cannot have both zeros and gaps unstored: store the zeros, with fill_value=nan."
+        )
+    return max(float(data.max(initial=0)), -float(data.min(initial=0)))

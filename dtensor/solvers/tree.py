@@ -50,7 +50,8 @@ def mttkrps(
 
 def _groups(tensor: BlockedTensor, modes: Modes, entries: Callable[[Modes], int]) -> list[Modes]:
     """The fewest runs of `modes`, one pass each, whose intermediates fit in memory."""
-    for splits in _splits(modes):
+    # A sparse tensor's partial contractions are dense, and dearer than another pass.
+    for splits in _splits(modes)[-1 if tensor.is_sparse else 0 :]:
         groups = min(splits, key=lambda groups: sum(map(entries, groups)))
         largest = 8 * max(map(entries, groups))
         if largest <= tensor.budget.room:

@@ -20,6 +20,10 @@ def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | N
     `None` if there are no such sets, as with three long modes or a very long one.
     """
 
+    room = tensor.budget.room
+    if tensor.is_sparse:  # a view is dense, so it must not outgrow the nonzeros by much
+        room = min(room, max(2**23, tensor.source.nbytes if tensor.source.local else 0))
+
     def traffic(modes: Modes) -> float:
         return tensor.traffic([w if w and m in modes else 0 for m, w in enumerate(widths)])
 
@@ -30,7 +34,7 @@ def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | N
         return flops * (1 + 6 * traffic((mode,))), place
 
     def fits(modes: Modes) -> bool:
-        if not modes or view_bytes(tensor, widths, modes) > tensor.budget.room:
+        if not modes or view_bytes(tensor, widths, modes) > room:
             return False
         return traffic(modes) <= max(0.5, tensor.budget.room / 32 / tensor.size)
 

@@ -82,7 +82,8 @@ class SubspaceIteration(Solver):
         sets = alternation(tensor, widths)
         if sets is None:
             bases = self.padded(known, widths, rng)
-            return self._all_modes(bases, ranks, carry.get("row_spaces"), error, rng)
+            new = self._all_modes(bases, ranks, carry.get("row_spaces"), error, rng)
+            return new if state is None else _guarded(new, state, number)
         if state is None:
             return self._first_view(known, ranks, sets, rng)
         stale = carry.get("contracted", ())
@@ -222,7 +223,7 @@ class SubspaceIteration(Solver):
             gain -= energy(outside(focus, updated[mode][:, :rank]))
         # The core that the updated bases would have, if they span the data.
         inverses = [
-            None if old is None else np.linalg.pinv(old.T @ new[:, :rank]).T
+            None if old is None else np.linalg.pinv(old.T @ new[:, :rank], 0.02).T
             for old, new, rank in zip(bases, updated, ranks)
         ]
         carry: dict[str, Any] = {"bases": updated}
@@ -232,6 +233,17 @@ class SubspaceIteration(Solver):
         # This pass shows what the next would gain, so none is spent on confirming that.
         change = relative_gain(tensor, gain, state.error)
         return replace(state, change=change if error or self.init is not None else math.inf)
+
+
+def _guarded(new: State, old: State, number: int) -> State:
+    """Updating all modes at once need not descend. Keep the better model, and notice a stall."""
+    carry = {**new.carry, "earlier": old.error}
+    change = new.change
+    if number > 3 and change is not None and old.carry.get("earlier"):
+        change = min(change, 1 - new.error / old.carry["earlier"])
+    if new.error > old.error and new.form.core.shape == old.form.core.shape:
+        return replace(old, change=change, carry={**carry, "wide": old.carry.get("wide")})
+    return replace(new, change=change, carry=carry)
 
 
 def _row_space(

@@ -1,0 +1,52 @@
+"""A source whose blocks are computed from another's as they are read."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Task
+
+from dtensor.blocked.sources import Source
+from dtensor.blocked.tasks import plain
+from dtensor.kernels.products import Array, Box
+
+Cut = Callable[[Box], tuple[Any, ...]]
+"""From a box to a function's further arguments for that box."""
+
+
+class Derived(Source):
+    worthwhile = 2**22  # the function makes copies of a tile, best kept near the cache
+
+    def __init__(self, base: Source, function: Callable[..., Any], cut: Cut | None) -> None:
+        super().__init__(base.array)
+        self.base, self._function, self._cut = base, function, cut
+        self.dtype = np.dtype(np.float64)
+        self.local, self.sparse, self.nbytes = base.local, base.sparse, base.nbytes
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.base.axes
+
+    @cached_property
+    def edges(self) -> list[Array]:
+        return self.base.edges
+
+    @property
+    def graph(self) -> Mapping[Hashable, Any]:
+        return self.base.graph
+
+    def read(self, box: Box) -> Any:
+        step = _Step(self._function, () if self._cut is None else self._cut(box))
+        return Task(None, step, self.base.read(box))
+
+
+class _Step:
+    """Holds the arguments out of Dask's sight, which would take a form for a nested task."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __call__(self, values: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return self.function(plain(values), *self.arguments)

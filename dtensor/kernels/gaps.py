@@ -1,0 +1,94 @@
+"""Dense blocks with missing values."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dtensor.kernels.dense import DenseBlock
+from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.products import Array, boxes, energy, expand, khatri_rao, unfold, without
+from dtensor.kernels.reading import Reading
+from dtensor.kernels.sparse import Entries
+
+_PAIR_ENTRIES = 2**17  # of the products of pairs that are formed at once
+
+
+def with_nan(values: Array) -> Array:
+    """The block with NaN for masked entries."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return np.where(np.ma.getmaskarray(values), np.nan, values.data)
+    return np.asarray(values)
+
+
+def observed(values: Array | Entries) -> Array | Entries:
+    if isinstance(values, Entries):
+        return values._replace(data=np.ones(len(values.data)), absent_missing=False)
+    return values == values
+
+
+def misfit(values: Array | Entries, form: Form, weight: float) -> Array | Entries:
+    """weight·values − form where observed, and zero in the gaps."""
+    if isinstance(values, Entries):
+        data = weight * values.data.astype(np.float64) - values.evaluate(form)
+        return values._replace(data=data, absent_missing=False)
+    difference = np.multiply(values, weight, dtype=np.float64)
+    difference -= form.dense()
+    return _zero_filled(difference, out=difference)
+
+
+def _zero_filled(values: Array, out: Array | None = None) -> Array:
+    if values.dtype.kind != "f":
+        return values
+    # Unlike a masked assignment, this has no branch for scattered gaps to mispredict.
+    positive = np.fmax(values, 0)
+    return np.add(positive, np.fmin(values, 0, out=out), out=positive if out is None else out)
+
+
+class GappyBlock(DenseBlock):
+    """Contractions see zeros in the gaps. Distances and equations leave the gaps out."""
+
+    def __init__(self, values: Array, reading: Reading) -> None:
+        self._raw = with_nan(values)
+        super().__init__(_zero_filled(self._raw), reading)
+
+    @cached_property
+    def _observed(self) -> Array:
+        return self._raw == self._raw
+
+    def residual(self, form: Form) -> list[Array]:
+        whole = self._whole().transpose(self._position)
+        return [np.array(energy((whole - form.dense()) * self._observed))]
+
+    def rows(self, form: Form, mode: int) -> list[Array]:
+        """For each row of one factor, its normal equations over the entries observed in its slice.
+
+        The Gram matrices come as their upper triangles.
+        """
+        shape = self.values.shape
+        rank = form.core.shape[mode] if isinstance(form, Tucker) else len(form.weights)
+        pairs = rank * (rank + 1) // 2
+        grams, rhs = np.zeros((pairs, shape[mode])), np.zeros((rank, shape[mode]))
+        steps, room, norm = list(shape), max(_PAIR_ENTRIES // pairs, 256), 0.0
+        for other in reversed(self._order):
+            if other != mode:
+                steps[other] = max(1, min(shape[other], room))
+                room //= steps[other]
+        for box in boxes(shape, steps):
+            design = _design(form.cut(box), mode)
+            products = np.empty((pairs, design.shape[1]))
+            for r, start in enumerate(np.cumsum([0, *range(rank, 1, -1)])):
+                np.multiply(design[r], design[r:], out=products[start : start + rank - r])
+            values = unfold(self._convert(self.values[box]), mode)
+            grams += products @ unfold(self._observed[box], mode).T.astype(np.float64)
+            rhs += design @ values.T
+            norm += energy(values) if self.reading.measure else 0.0
+        self.energy = norm
+        return [rhs.T, grams.T]
+
+
+def _design(form: Form, mode: int) -> Array:
+    """The matrix that a mode's factor multiplies to give the model's unfolding."""
+    if isinstance(form, Tucker):
+        return unfold(expand(form.core, without(form.factors, mode)), mode)
+    others = [f for m, f in enumerate(form.factors) if m != mode]
+    return np.ascontiguousarray((khatri_rao(others) * form.weights).T)

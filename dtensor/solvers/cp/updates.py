@@ -1,0 +1,140 @@
+"""Solving for one factor, with constraints and penalties.
+
+`gram` is one matrix for all rows of the factor or, if the tensor has gaps, one per row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array
+
+_HALS_ROUNDS = 3
+
+
+def times(factor: Array, gram: Array) -> Array:
+    """Each row times its Gram matrix."""
+    return factor @ gram if gram.ndim == 2 else (factor[:, None] @ gram)[:, 0]
+
+
+def pseudo_inverse(gram: Array) -> Array:
+    """Of a Gram matrix, which is singular if the rank is higher than the data need."""
+    values, vectors = np.linalg.eigh(gram)
+    kept = values > 4e-16 * len(gram) * values[-1]
+    return (vectors[:, kept] / values[kept]) @ vectors[:, kept].T
+
+
+def least_squares(mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
+    """Solved as a correction, so that it gains digits sweep by sweep."""
+    descent = rhs - times(factor, gram)
+    if gram.ndim == 2:
+        return factor + descent @ pseudo_inverse(gram)
+    # A row seen less often than the rank has a singular matrix, and one never seen has none.
+    scales = gram.diagonal(axis1=1, axis2=2)
+    floor = 1e-13 * scales + 1e-30 * scales.max() + 1e-300
+    damped = gram + floor[:, None, :] * np.eye(gram.shape[1])
+    return factor + np.linalg.solve(damped, descent[:, :, None])[:, :, 0]
+
+
+def hals(
+    gram: Array,
+    rhs: Array,
+    factor: Array,
+    nonnegative: bool,
+    l1: float = 0.0,
+    group: Array | None = None,
+    rounds: int = _HALS_ROUNDS,
+) -> Array:
+    """Coordinate descent on whole columns (Cichocki and Phan, 2009).
+
+    The penalty on column r is `l1` times its 1-norm, plus `group[r]` times its 2-norm.
+    """
+    columns = np.array(factor.T, order="C")
+    curvature = np.atleast_2d(gram.diagonal(axis1=-2, axis2=-1)).T
+    curvature = np.where(curvature > 0, curvature, np.inf)
+    targets = rhs.T / curvature
+    # Row r holds what the other columns contribute to column r's update.
+    coupling = gram / curvature if gram.ndim == 2 else np.moveaxis(gram, 0, -1) / curvature[:, None]
+    coupling[np.diag_indices(len(columns))] = 0
+    for _ in range(rounds):
+        for r, (target, weights) in enumerate(zip(targets, coupling)):
+            others = weights @ columns if gram.ndim == 2 else np.vecdot(weights, columns, axis=0)
+            column = np.subtract(target, others, out=others)
+            if l1:
+                column = np.sign(column) * np.maximum(np.abs(column) - l1 / 2 / curvature[r], 0)
+            if nonnegative:
+                np.maximum(column, 0, out=column)
+            if group is not None and (norm := np.linalg.norm(column)):
+                column *= np.maximum(1 - group[r] / (2 * curvature[r] * norm), 0)
+            columns[r] = column
+    return np.ascontiguousarray(columns.T)
+
+
+def solve_rows(gram: Array, rhs: Array, start: Array, nonnegative: bool) -> Array:
+    """The least-squares rows, to convergence."""
+    rows = least_squares(0, gram, rhs, least_squares(0, gram, rhs, start))
+    if not nonnegative:
+        return rows
+    from scipy.optimize import nnls
+
+    for i in np.flatnonzero((rows < 0).any(axis=1)):
+        values, vectors = np.linalg.eigh(gram if gram.ndim == 2 else gram[i])
+        kept = values > 1e-15 * values[-1]
+        roots, vectors = np.sqrt(values[kept]), vectors[:, kept]
+        rows[i] = nnls((vectors * roots).T, rhs[i] @ vectors / roots)[0] if kept.any() else 0
+    return rows
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The objective is ‖X − M‖² plus `cost`, over models that meet the constraints."""
+
+    nonnegative: tuple[int, ...] = ()
+    fixed: tuple[int, ...] = ()
+    ridge: float | None = None
+    """On the squared norms of the factors, each component's weight spread evenly over them."""
+    l1: tuple[float, ...] = ()
+    """For each mode, on the 1-norm of its factor with the weights multiplied in."""
+
+    def __bool__(self) -> bool:
+        return bool(self.nonnegative or self.fixed or self.ridge or any(self.l1))
+
+    def in_units(self, scale: float, order: int) -> "Penalties":
+        """For the data times `scale`."""
+        ridge = self.ridge and self.ridge * scale ** (1 - 1 / order) * scale ** (1 - 1 / order)
+        return Penalties(self.nonnegative, self.fixed, ridge, tuple(p * scale for p in self.l1))
+
+    def cost(self, model: Kruskal) -> float:
+        weights, factors = model
+        cost = (self.ridge or 0) * len(factors) * np.sum(weights ** (2 / len(factors)))
+        return float(cost + weights @ self._sparsity(factors) if any(self.l1) else cost)
+
+    def _sparsity(self, factors: Sequence[Array], but: int = -1) -> Array:
+        terms = [
+            p * np.abs(f).sum(axis=0) * (m != but) for m, (p, f) in enumerate(zip(self.l1, factors))
+        ]
+        return np.sum(terms, axis=0)
+
+    def solve(
+        self, mode: int, gram: Array, rhs: Array, old: Array, factors: list[Array], noise: float
+    ) -> Array:
+        """The new factor, weights included, for the other `factors`, which have unit columns.
+
+        `noise` is the variance of an observed entry around the model. Unless a ridge is given, it
+        holds back rows that were seen too rarely, as a Gaussian prior fitted to each column would.
+        """
+        if (self.ridge or noise) and old.any():
+            squares = np.einsum("ir,ir->r", old, old)
+            squares = np.maximum(squares, 1e-30 * squares.max())
+            if self.ridge:
+                gram = gram + np.diag(self.ridge * squares ** (1 / len(factors) - 1))
+            else:
+                gram = gram + np.diag(noise * len(old) / squares)
+        if any(self.l1):
+            group = self._sparsity(factors, but=mode)
+            return hals(gram, rhs, old, mode in self.nonnegative, self.l1[mode], group)
+        if mode in self.nonnegative:
+            return hals(gram, rhs, old, True)
+        return least_squares(mode, gram, rhs, old)
