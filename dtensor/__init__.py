@@ -15,13 +15,21 @@ if TYPE_CHECKING:
     from dtensor.models import Report as Report
     from dtensor.models import TuckerModel as TuckerModel
     from dtensor.models import load as load
+    from dtensor.online import OnlineTucker as OnlineTucker
+    from dtensor.solvers.cp.mwu import MWU as MWU
+    from dtensor.solvers.cp.sketched import SketchedALS as SketchedALS
+    from dtensor.solvers.tucker.singleshot import Singleshot as Singleshot
 
 # Names load on first use, so that `dtensor --help` does not wait for Dask.
 _HOMES = {
     "CPModel": "models",
     "ConvergenceWarning": "fitting",
     "DegeneracyWarning": "api",
+    "MWU": "solvers.cp.mwu",
+    "OnlineTucker": "online",
     "Report": "models",
+    "Singleshot": "solvers.tucker.singleshot",
+    "SketchedALS": "solvers.cp.sketched",
     "TuckerModel": "models",
     "cp": "api",
     "from_frame": "io",

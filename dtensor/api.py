@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from dtensor import options
 from dtensor.blocked import BlockedTensor
 from dtensor.fitting import Controls, ConvergenceWarning, Fit
 from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array
 from dtensor.models import CPModel, TuckerModel
 from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.cp.choice import CP_METHODS, cp_solver
 from dtensor.solvers.cp.degeneracy import cancelling
+from dtensor.solvers.cp.updates import Penalties
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.bounded import FIRST_RANK
 from dtensor.solvers.tucker.choice import TUCKER_METHODS, tucker_solver
@@ -31,6 +33,7 @@ def tucker(
     max_error: float | None = None,
     method: Any = "auto",
     nonnegative: Any = False,
+    ridge: float | None = None,
     init: Any = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
@@ -93,9 +96,11 @@ def tucker(
         max_error = _check_bound(max_error, tensor)
         first = FIRST_RANK if factors is None else [f if f is None else f.shape[1] for f in factors]
         ranks = options.tucker_ranks(first, tensor.shape, fit.dims)
-    positive = options.modes(nonnegative, "nonnegative", tensor.ndim, fit.dims)
-    problem = TuckerProblem(ranks, seed, max_error, factors, core, positive)
-    model = fit.run(lambda: tucker_solver(tensor, problem, name, settings))
+    positive = fit.modes(nonnegative, "nonnegative")
+    ridge = None if ridge is None else options.number(ridge, "ridge")
+    fit.require(nonnegative=positive, max_error=max_error, init=factors, ridge=ridge)
+    problem = TuckerProblem(ranks, seed, max_error, factors, core, positive, ridge)
+    model = fit.run(lambda tensor: tucker_solver(tensor, problem, name, settings))
     if max_error is not None:
         _check_bound_met(model, max_error)
     return model
@@ -107,6 +112,9 @@ def cp(
     *,
     method: Any = "auto",
     nonnegative: Any = False,
+    ridge: float | None = None,
+    l1: float | Mapping[Any, float] = 0.0,
+    fixed: Any = None,
     starts: int | None = None,
     init: Any = None,
     tol: float | None = None,
@@ -146,9 +154,16 @@ def cp(
     tensor = fit.tensor
     _require_model(tensor, [tensor.ndim, rank, rank], [rank] * tensor.ndim)
     start = None if init is None else _cp_start(init, tensor.shape, rank)
-    positive = options.modes(nonnegative, "nonnegative", tensor.ndim, fit.dims)
-    problem = CpProblem(rank, seed, starts, start, positive)
-    model = fit.run(lambda: cp_solver(tensor, problem, name, settings))
+    given = _fixed_factors(fixed, start, fit, rank)
+    penalties = Penalties(
+        nonnegative=tuple(m for m in fit.modes(nonnegative, "nonnegative") if m not in given),
+        fixed=tuple(given),
+        ridge=None if ridge is None else options.number(ridge, "ridge"),
+        l1=_per_mode(l1, "l1", fit),
+    )
+    fit.require(nonnegative=penalties.nonnegative, fixed=given, ridge=ridge, l1=any(penalties.l1))
+    problem = CpProblem(rank, seed, starts, start, penalties, given)
+    model = fit.run(lambda tensor: cp_solver(tensor, problem, name, settings))
     if components := cancelling(model.form):
         warnings.warn(
             f"Components {components} have grown large and cancel each other, so they have no "
@@ -200,3 +215,32 @@ def _cp_start(init: Any, shape: Sequence[int], rank: int) -> Kruskal:
         return normalized(arrays)
     start = normalized([arrays[0] * np.where(weights < 0, -1, 1), *arrays[1:]])
     return Kruskal(start.weights * np.abs(weights), start.factors)
+
+
+def _per_mode(value: Any, name: str, fit: Fit) -> tuple[float, ...]:
+    """One number for all modes, or a mapping from some modes to theirs."""
+    if not isinstance(value, Mapping):
+        return (options.number(value, name),) * fit.tensor.ndim
+    numbers = {m: options.number(v, name) for key, v in value.items() for m in fit.modes(key, name)}
+    return tuple(numbers.get(mode, 0.0) for mode in range(fit.tensor.ndim))
+
+
+def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> dict[int, Array]:
+    """From a mapping of modes to factors, or from modes whose factors `init` holds."""
+    shape = fit.tensor.shape
+    if isinstance(fixed, Mapping):
+        given = {mode: f for key, f in fixed.items() for mode in fit.modes(key, "fixed")}
+    elif (modes := fit.modes(fixed, "fixed")) and start is None:
+        raise ValueError("fixed names modes, so it needs init. Or map each mode to its factor.")
+    else:
+        given = {mode: start.factors[mode] for mode in modes if start is not None}
+    if len(given) == len(shape):
+        raise ValueError("fixed covers every mode, which leaves nothing to fit.")
+    for mode, factor in given.items():
+        given[mode] = factor = np.array(factor, np.float64)
+        if factor.shape != (shape[mode], rank) or not np.isfinite(factor).all():
+            raise ValueError(
+                f"The fixed factor of {options.mode_name(mode, fit.dims)} must be finite and of "
+                f"shape {(shape[mode], rank)}, and its shape is {factor.shape}."
+            )
+    return {mode: normalized([factor]).factors[0] for mode, factor in given.items()}

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtensor import options
-from dtensor.blocked import Meter, OutOfPasses, Rescaled, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, Rescaled, as_blocked, serial_blas
 from dtensor.io import open as open_path
+from dtensor.kernels.reading import GapFound
 from dtensor.models import Report, from_form, labels_of
 from dtensor.progress import Progress, interactive
 from dtensor.solvers.driver import Run, Solver, State, iterate
+from dtensor.solvers.support import refusal
 
 _SMALL = 2**18  # entries; "auto" reads such a tensor once and keeps it
 _SINGLE_TOL = 1e-6  # float32 products cannot show a smaller change
@@ -58,10 +60,22 @@ class Fit:
         meter = Meter(controls.max_passes or math.inf)
         self.tensor = as_blocked(x, options.memory_bytes(controls.memory), meter)
         self.tensor.name = kind
+        self.needs: set[str] = set()
         self.labels = labels_of(x)
         self.dims = None if self.labels is None else self.labels.dims
 
-    def run(self, make_solver: Callable[[], Solver]) -> Any:
+    def modes(self, value: Any, name: str) -> tuple[int, ...]:
+        return options.modes(value, name, self.tensor.ndim, self.dims)
+
+    def require(self, **needs: Any) -> None:
+        """Refuse the options, and what is known of the data, that the method does not support."""
+        self.needs |= {name for name, value in needs.items() if value}
+        known = {"sparse input": self.tensor.is_sparse, "gaps": self.tensor.has_gaps}
+        self.needs |= {name for name, value in known.items() if value}
+        if reason := refusal(self.kind, self.method, self.needs):
+            raise ValueError(reason)
+
+    def run(self, make_solver: Callable[[BlockedTensor], Solver]) -> Any:
         """Fit the model. The solver is made anew if a read changes what is known of the data."""
         tensor, controls = self.tensor, self.controls
         if not 0 < (controls.tol or 0) < _SINGLE_TOL:
@@ -79,6 +93,10 @@ class Fit:
                         model = self._attempt(make_solver, progress)
                     except Rescaled:
                         continue
+                    except GapFound as gap:
+                        if reason := refusal(self.kind, self.method, self.needs | {"gaps"}):
+                            raise ValueError(f"{gap} {reason}") from None
+                        tensor.accept_gaps()
         except OutOfPasses:
             raise ValueError(
                 f"max_passes={controls.max_passes:g} ran out before method={self.method!r} had a "
@@ -96,11 +114,13 @@ class Fit:
             )
         return model
 
-    def _attempt(self, make_solver: Callable[[], Solver], progress: Progress | None) -> Any:
+    def _attempt(
+        self, make_solver: Callable[[BlockedTensor], Solver], progress: Progress | None
+    ) -> Any:
         tensor, controls = self.tensor, self.controls
         if self.method == "auto" and tensor.size <= min(_SMALL, tensor.budget.room // 16):
             tensor.load()
-        solver = make_solver()
+        solver = make_solver(tensor)
         if controls.tol is not None:
             solver.tol = controls.tol
         solver.max_sweeps = controls.max_sweeps or solver.max_sweeps

@@ -31,7 +31,7 @@ def x():
         ({}, TypeError, "either rank or max_error"),
         ({"rank": 2, "max_error": 0.1}, TypeError, "either rank or max_error"),
         ({"max_error": 5}, ValueError, "relative"),
-        ({"max_error": 0.1, "method": "one-pass"}, ValueError, "cannot guarantee"),
+        ({"max_error": 0.1, "method": "one-pass"}, ValueError, "does not support max_error"),
         ({"rank": 2, "method": "als"}, ValueError, "'hooi'"),
         ({"rank": 2, "tol": -1}, ValueError, "tol"),
         ({"rank": 2, "max_sweeps": 0}, ValueError, "max_sweeps"),
@@ -152,10 +152,10 @@ def test_every_kind_of_input(x, tmp_path):
             assert model.score(source) == pytest.approx(model.error)
 
 
-def test_gaps_are_refused_by_index(x):
+def test_a_method_that_cannot_take_gaps_names_one(x):
     x = x.copy()
     x[71, 65, 2] = np.nan
     masked = np.ma.array(np.nan_to_num(x, nan=1e20), mask=np.isnan(x))
     for source in (x, masked, da.from_array(masked, 20)):
-        with pytest.raises(ValueError, match=r"missing value.*\(71, 65, 2\)"):
-            dt.cp(source, 2)
+        with pytest.raises(ValueError, match=r"missing value.*\(71, 65, 2\).*Use 'auto'"):
+            dt.tucker(source, 2, method="hosvd")

@@ -44,8 +44,9 @@ class BlockedTensor:
         """Of the products on each tile."""
         self.is_sparse = source.sparse
         self.has_gaps = source.absent_missing
-        """Whether it is known to have any. They are zeros to contractions, and absent from norms."""
+        """Whether any are known. They are zeros to contractions, and absent from norms."""
         self._energy: float | None = None
+        self._count: int | None = None
         self._copy: BlockedTensor | None = None
         self._checks_range = True
         self._rescaled = False
@@ -57,6 +58,13 @@ class BlockedTensor:
             self.project([np.zeros((n, 1)) for n in self.shape])
         assert self._energy is not None
         return self._energy
+
+    @property
+    def count(self) -> int:
+        """Of observed entries. If there are gaps, the first use costs a pass."""
+        if self.has_gaps and self._count is None:
+            self._count = round(self.observed().energy)
+        return self.size if self._count is None else self._count
 
     def allow_single(self) -> None:
         """Multiply in float32, if that holds every value exactly and the time matters."""
@@ -84,10 +92,10 @@ class BlockedTensor:
         tensor.has_gaps = False
         return tensor
 
-    def misfit(self, form: Form, data: float = 1.0) -> "BlockedTensor":
+    def misfit(self, form: Form | None, data: float = 1.0) -> "BlockedTensor":
         """data·X − form where X is observed, and zero in the gaps."""
         weight = data * self.scale
-        tensor = self.mapped(gaps.misfit, lambda box: (form.cut(box), weight))
+        tensor = self.mapped(gaps.misfit, lambda box: (form and form.cut(box), weight))
         tensor.has_gaps = tensor._checks_range = False
         return tensor
 

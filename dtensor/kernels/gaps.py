@@ -26,13 +26,14 @@ def observed(values: Array | Entries) -> Array | Entries:
     return values == values
 
 
-def misfit(values: Array | Entries, form: Form, weight: float) -> Array | Entries:
+def misfit(values: Array | Entries, form: Form | None, weight: float) -> Array | Entries:
     """weight·values − form where observed, and zero in the gaps."""
     if isinstance(values, Entries):
-        data = weight * values.data.astype(np.float64) - values.evaluate(form)
+        data = weight * values.data.astype(np.float64) - (values.evaluate(form) if form else 0)
         return values._replace(data=data, absent_missing=False)
     difference = np.multiply(values, weight, dtype=np.float64)
-    difference -= form.dense()
+    if form is not None:
+        difference -= form.dense()
     return _zero_filled(difference, out=difference)
 
 

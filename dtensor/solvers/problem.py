@@ -1,9 +1,11 @@
 """What a user asks of a fit, checked and in standard form."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, Factors
+from dtensor.solvers.cp.updates import Penalties
 from dtensor.solvers.tucker.truncation import Ranks
 
 
@@ -18,6 +20,7 @@ class TuckerProblem:
     """In the data's own units."""
     nonnegative: tuple[int, ...] = ()
     """The modes whose factors are non-negative. If those are all, the core is too."""
+    ridge: float | None = None
 
 
 @dataclass(frozen=True)
@@ -27,5 +30,6 @@ class CpProblem:
     starts: int | None = None
     init: Kruskal | None = None
     """With unit columns, and weights in the data's own units."""
-    nonnegative: tuple[int, ...] = ()
-    """The modes whose factors are non-negative."""
+    penalties: Penalties = field(default_factory=Penalties)
+    fixed: Mapping[int, Array] = field(default_factory=dict)
+    """The given factors of the modes in `penalties.fixed`, with unit columns."""

@@ -11,7 +11,9 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.kernels.subspaces import orthonormal
+from dtensor.solvers.cp.updates import Penalties, least_squares, noise_variance, times
 from dtensor.solvers.driver import Solver, State, assess, relative_gain
+from dtensor.solvers.momentum import extrapolated
 from dtensor.solvers.tree import mttkrps
 
 
@@ -38,13 +40,6 @@ def is_random(start: Kruskal) -> bool:
     return not start.weights.any()
 
 
-def pseudo_inverse(gram: Array) -> Array:
-    """Of a Gram matrix, which is singular if the rank is higher than the data need."""
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > 4e-16 * len(gram) * values[-1]
-    return (vectors[:, kept] / values[kept]) @ vectors[:, kept].T
-
-
 Equations = Callable[[list[Array]], Iterator[tuple[int, Array, Array]]]
 """Yields each mode with MᵀM and X(n) M, where M is the other factors' Khatri-Rao product.
 
@@ -55,17 +50,22 @@ Solve = Callable[[int, Array, Array, Array], Array]
 
 
 def exact_equations(
-    tensor: BlockedTensor, factors: list[Array]
+    tensor: BlockedTensor,
+    factors: list[Array],
+    modes: Sequence[int] | None = None,
+    whole: list[Array] | None = None,
 ) -> Iterator[tuple[int, Array, Array]]:
-    grams = [f.T @ f for f in factors]
-    for mode, rhs in mttkrps(tensor, factors, range(len(factors))):
+    """If `tensor` is a core and `factors` are in its bases, MᵀM is that of the `whole` factors."""
+    whole = whole or factors
+    modes = range(len(factors)) if modes is None else modes
+    if tensor.has_gaps:
+        for mode in modes:
+            yield mode, *tensor.row_equations(Kruskal(np.ones(factors[0].shape[1]), factors), mode)
+        return
+    grams = [f.T @ f for f in whole]
+    for mode, rhs in mttkrps(tensor, factors, modes):
         yield mode, reduce(np.multiply, grams[:mode] + grams[mode + 1 :]), rhs
-        grams[mode] = factors[mode].T @ factors[mode]
-
-
-def least_squares(mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
-    """Solved as a correction, so that it gains digits sweep by sweep."""
-    return factor + (rhs - factor @ gram) @ pseudo_inverse(gram)
+        grams[mode] = whole[mode].T @ whole[mode]
 
 
 def als_sweep(
@@ -82,26 +82,82 @@ def als_sweep(
         old = factors[mode] * weights
         new = solve(mode, gram, rhs, old)
         # From the step, this is accurate even where the errors' difference is not.
-        gain += float(np.vdot(new - old, 2 * rhs - (new + old) @ gram))
+        gain += float(np.vdot(new - old, 2 * rhs - times(new + old, gram)))
         weights = np.sqrt(np.einsum("ir,ir->r", new, new))
         factors[mode] = _unit(new, weights, factors[mode])
         if spread and mode < len(factors) - 1 and len(new) >= len(weights):
             factors[mode], weights, gain = orthonormal(factors[mode]), 0 * weights, math.inf
-    return Kruskal(weights, factors), gain, float(np.vdot(new, 2 * rhs - new @ gram))
+    return Kruskal(weights, factors), gain, float(np.vdot(new, 2 * rhs - times(new, gram)))
 
 
 class Als(Solver):
-    """Exact ALS. A sweep is two passes."""
+    """Exact ALS. A sweep is two passes, or one per mode if the tensor is sparse or has gaps."""
 
     max_sweeps = 1000
 
-    def __init__(self, tensor: BlockedTensor, start: Kruskal, seed: int) -> None:
+    def __init__(
+        self,
+        tensor: BlockedTensor,
+        start: Kruskal,
+        seed: int,
+        penalties: Penalties | None = None,
+        extrapolate: bool = False,
+    ) -> None:
         super().__init__(tensor, seed)
-        self.start = start
+        self.start, self.extrapolate = start, extrapolate
+        self.penalties = (Penalties() if penalties is None else penalties).in_units(
+            tensor.scale, tensor.ndim
+        )
+        self.modes = [mode for mode in range(tensor.ndim) if mode not in self.penalties.fixed]
+
+    def first(self) -> Kruskal:
+        return self.start
+
+    def equations(self, factors: list[Array]) -> Iterator[tuple[int, Array, Array]]:
+        return exact_equations(self.tensor, factors, self.modes)
+
+    def assess(self, model: Kruskal, explained: float) -> State:
+        return assess(self.tensor, model, explained)
+
+    def admit(self, model: Kruskal) -> Kruskal:
+        """The nearest model that meets the constraints, with unit columns."""
+        positive = self.penalties.nonnegative
+        unit = normalized(
+            [np.maximum(f, 0) if m in positive else f for m, f in enumerate(model.factors)]
+        )
+        return Kruskal(np.abs(model.weights) * unit.weights, unit.factors)
 
     def sweep(self, state: State | None, number: int) -> State:
-        model = self.start if state is None else state.form
-        equations = partial(exact_equations, self.tensor)
-        model, gain, explained = als_sweep(model, equations, spread=is_random(model))
-        state = assess(self.tensor, model, explained)
-        return replace(state, change=relative_gain(self.tensor, gain, state.error))
+        start = self.admit(self.first()) if state is None else state.form
+        noise = 0.0
+        if (
+            state is not None
+            and state.exact
+            and self.tensor.has_gaps
+            and self.penalties.ridge is None
+        ):
+            noise = noise_variance(self.tensor, state.error, sum(f.size for f in start.factors))
+        if self.extrapolate:
+            return extrapolated(state, partial(self._sweep, noise=noise), start, self.admit)
+        return self._sweep(start, noise)
+
+    def _sweep(self, old: Kruskal, noise: float) -> State:
+        penalties = self.penalties
+        current: list[Array] = []
+
+        def equations(factors: list[Array]) -> Iterator[tuple[int, Array, Array]]:
+            for equation in self.equations(factors):
+                current[:] = factors
+                yield equation
+
+        def solve(mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
+            return penalties.solve(mode, gram, rhs, factor, current, noise)
+
+        spread = is_random(old) and not penalties.nonnegative and not penalties.fixed
+        model, gain, explained = als_sweep(old, equations, solve, spread)
+        state = self.assess(model, explained)
+        cost = penalties.cost(model)
+        objective = state.error**2 + cost / (self.tensor.energy or 1)
+        gain = math.inf if is_random(old) else abs(gain + penalties.cost(old) - cost)
+        change = relative_gain(self.tensor, gain, math.sqrt(objective))
+        return replace(state, change=change, carry={"objective": objective})

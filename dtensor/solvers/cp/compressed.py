@@ -12,6 +12,8 @@ from dtensor.solvers.cp.als import Als, normalized, random_start
 from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, best_of
 from dtensor.solvers.driver import Run, Solver, State, assess, iterate
+from dtensor.solvers.problem import CpProblem, TuckerProblem
+from dtensor.solvers.tucker.gappy import GappyTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 
@@ -27,11 +29,10 @@ class CompressedCp(Solver):
     tol = 1e-3
     max_sweeps = 1000
 
-    def __init__(
-        self, tensor: BlockedTensor, rank: int, seed: int, init: Kruskal | None, starts: int | None
-    ) -> None:
-        super().__init__(tensor, seed)
-        self.rank, self.init, self.starts = rank, init, starts
+    def __init__(self, tensor: BlockedTensor, problem: CpProblem) -> None:
+        super().__init__(tensor, problem.seed)
+        self.rank, self.starts = problem.rank, problem.starts
+        self.init = problem.init and problem.init.times(tensor.scale)
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is None:
@@ -42,20 +43,14 @@ class CompressedCp(Solver):
         return polish.sweep(None, number)
 
     def _start(self) -> State:
-        tensor, rank = self.tensor, self.rank
-        spare = self._spare()
+        tensor = self.tensor
         if self.init is not None and (self.starts or 1) == 1:
             return replace(Als(tensor, self.init, self.seed).sweep(None, 0), change=math.inf)
-        if spare is None:
+        if self.spare() is None:
             return best_of(self.starts or 1, self._from_whole)
-        ranks = [min(rank, n) for n in tensor.shape]
-        if tensor.meter.allows(2):
-            compress = SubspaceIteration(tensor, ranks, self.seed, spare=spare)
-            bound = iterate(compress, compress.tol, _COMPRESSION_PASSES)
-        else:
-            bound = OnePass(tensor, ranks, self.seed).sweep(None, 0)
+        bound = self.compress()
         wide = bound.carry.get("wide", bound.form)
-        model, distance, damping = self._solve_core(wide, bound)
+        model, distance, damping = self.solve_core(wide, bound)
         # The core's residual and what compression lost are orthogonal.
         narrow_loss = energy(wide.core) - energy(bound.form.core)
         explained = (1 - bound.error**2) * tensor.energy + narrow_loss - distance
@@ -68,7 +63,17 @@ class CompressedCp(Solver):
         gap = 1 - bound.error / state.error if state.error else 0.0
         return replace(state, change=max(gap, SubspaceIteration.tol / 10))
 
-    def _spare(self) -> int | None:
+    def compress(self) -> State:
+        """The Tucker model of this rank, carrying a wider one if passes allow."""
+        ranks = [min(self.rank, n) for n in self.tensor.shape]
+        if self.tensor.has_gaps:
+            return iterate(GappyTucker(self.tensor, TuckerProblem(ranks, self.seed)), 0.01, 8)
+        if not self.tensor.meter.allows(2):
+            return OnePass(self.tensor, ranks, self.seed).sweep(None, 0)
+        solver = SubspaceIteration(self.tensor, ranks, self.seed, spare=self.spare())
+        return iterate(solver, solver.tol, _COMPRESSION_PASSES)
+
+    def spare(self) -> int | None:
         """How much wider than the rank to make the core. `None` if no core would fit."""
         usual = max(4, self.rank // 2 + 1) if self.tensor.ndim < 5 else 2
         for spare in (usual, 2):
@@ -77,7 +82,9 @@ class CompressedCp(Solver):
                 return spare
         return None
 
-    def _solve_core(self, wide: Tucker, bound: State) -> tuple[Kruskal, float, float]:
+    def solve_core(
+        self, wide: Tucker, bound: State, quick: bool = False
+    ) -> tuple[Kruskal, float, float]:
         """The model, its squared distance from `wide`, and the damping that it ended with."""
         size = math.sqrt(energy(wide.core)) or 1.0
         values = wide.core / size
@@ -105,8 +112,11 @@ class CompressedCp(Solver):
                 len(squares) > 1 and squares[1] <= squares[0] * close
             )
 
-        best = best_of(self.starts or _STARTS, solve, None if self.starts else enough)
-        best = iterate(GaussNewton(core, best.form, lost), tol, _CORE_STEPS, Run(best))
+        if quick:
+            best = solve(0)
+        else:
+            best = best_of(self.starts or _STARTS, solve, None if self.starts else enough)
+            best = iterate(GaussNewton(core, best.form, lost), tol, _CORE_STEPS, Run(best))
         weights, factors = best.form
         model = Kruskal(weights * size, [q @ f for q, f in zip(bases, factors)])
         return model, best.error**2 * size**2 * core.energy, best.carry["damping"]

@@ -52,7 +52,7 @@ def best_of(
             results.append(solve(len(results)))
         except OutOfPasses:
             break
-    return min(results, key=lambda state: state.error)
+    return min(results, key=lambda state: state.carry.get("objective", state.error**2))
 
 
 class Restarted(Solver):
@@ -74,16 +74,26 @@ class Restarted(Solver):
         return self.first.finish(state)
 
 
+def numbered_start(tensor: BlockedTensor, problem: CpProblem, number: int) -> Kruskal:
+    """The problem's `init` first, if it has one, and then random starts."""
+    if problem.init is not None and number == 0:
+        weights, factors = problem.init.times(tensor.scale)
+    else:
+        rng = np.random.default_rng([problem.seed, number])
+        weights, factors = random_start(tensor.shape, problem.rank, rng)
+        factors = [
+            abs(f) if m in problem.penalties.nonnegative else f for m, f in enumerate(factors)
+        ]
+    return Kruskal(weights, [problem.fixed.get(mode, f) for mode, f in enumerate(factors)])
+
+
 def from_starts(
     tensor: BlockedTensor, problem: CpProblem, solver: Callable[[Kruskal], Solver]
 ) -> Solver:
     """`solver` from the problem's `init`, or from as many random starts as it asks for."""
 
     def make(number: int) -> Solver:
-        if problem.init is not None and number == 0:
-            return solver(problem.init.times(tensor.scale))
-        rng = np.random.default_rng([problem.seed, number])
-        return solver(random_start(tensor.shape, problem.rank, rng))
+        return solver(numbered_start(tensor, problem, number))
 
     count = problem.starts or 1
     return make(0) if count == 1 else Restarted(tensor, make, count, problem.seed)

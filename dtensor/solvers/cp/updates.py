@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 
@@ -87,6 +88,19 @@ def solve_rows(gram: Array, rhs: Array, start: Array, nonnegative: bool) -> Arra
     return rows
 
 
+def noise_variance(tensor: BlockedTensor, error: float, parameters: int) -> float:
+    """Of an observed entry around a model with this error."""
+    return error**2 * tensor.energy / max(tensor.count - parameters, 0.1 * tensor.count, 1)
+
+
+def held_back(grams: Array, prior: Array) -> Array:
+    """`grams` with a ridge for each column, which matters only to rows that were seen rarely.
+
+    It is capped well below a usual row's curvature, or a component that starts weak would die.
+    """
+    return grams + np.diag(np.minimum(prior, 0.25 * grams.diagonal(axis1=1, axis2=2).mean(axis=0)))
+
+
 @dataclass(frozen=True)
 class Penalties:
     """The objective is ‖X − M‖² plus `cost`, over models that meet the constraints."""
@@ -131,7 +145,7 @@ class Penalties:
             if self.ridge:
                 gram = gram + np.diag(self.ridge * squares ** (1 / len(factors) - 1))
             else:
-                gram = gram + np.diag(noise * len(old) / squares)
+                gram = held_back(gram, noise * len(old) / squares)
         if any(self.l1):
             group = self._sparsity(factors, but=mode)
             return hals(gram, rhs, old, mode in self.nonnegative, self.l1[mode], group)

@@ -5,14 +5,23 @@ from typing import Any
 from dtensor.blocked import BlockedTensor
 from dtensor.solvers.driver import Solver
 from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.tucker import singleshot
 from dtensor.solvers.tucker.bounded import ErrorBounded
+from dtensor.solvers.tucker.gappy import GappyBounded, GappyTucker
 from dtensor.solvers.tucker.hooi import Hooi
 from dtensor.solvers.tucker.hosvd import Hosvd
+from dtensor.solvers.tucker.nonnegative import NonnegativeTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import compressed
 
-TUCKER_METHODS: dict[str, Any] = {"auto": None, "hosvd": None, "hooi": None, "one-pass": None}
+TUCKER_METHODS: dict[str, Any] = {
+    "auto": None,
+    "hosvd": None,
+    "hooi": None,
+    "one-pass": None,
+    **singleshot.METHODS,
+}
 """Each name, with its default settings if it has any. Settings have a `name` and a `solver`."""
 _CHEAP_GRAM = 1024  # rows
 
@@ -23,11 +32,11 @@ def tucker_solver(
     if settings is not None:
         return settings.solver(tensor, problem)
     ranks, max_error, init, seed = problem.ranks, problem.max_error, problem.init, problem.seed
-    if init is not None and method in ("hosvd", "one-pass"):
-        raise ValueError(f"method={method!r} does not iterate, so it takes no init.")
+    if tensor.has_gaps:
+        return (GappyTucker if max_error is None else GappyBounded)(tensor, problem)
+    if problem.nonnegative:
+        return NonnegativeTucker(tensor, problem)
     if method == "one-pass":
-        if max_error is not None:
-            raise ValueError('One pass cannot guarantee max_error. Give rank, or use "auto".')
         return OnePass(tensor, ranks, seed)
     hosvd = Hosvd(tensor, ranks, seed, max_error)
     if method == "hosvd":
@@ -39,7 +48,13 @@ def tucker_solver(
     if not others and spanned and (method == "hooi" or tensor.shape[first] <= _CHEAP_GRAM):
         return hosvd  # with one mode to compress, its singular vectors are the answer
     if method == "hooi":
-        return Hooi(tensor, hosvd if init is None or max_error is not None else init, seed)
+        if init is not None and max_error is None:
+            return Hooi(tensor, init, seed)
+        # The Gram matrices of ST-HOSVD would be dense, or beyond any one task.
+        costly = max_error is None and (
+            not spanned or (tensor.is_sparse and not all(map(tensor.spans, compressed(ranks))))
+        )
+        return Hooi(tensor, SubspaceIteration(tensor, ranks, seed) if costly else hosvd, seed)
     if max_error is not None:
         return ErrorBounded(tensor, ranks, max_error, seed, init)
     return SubspaceIteration(tensor, ranks, seed, init)

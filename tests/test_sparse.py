@@ -1,0 +1,123 @@
+import tracemalloc
+
+import dask.array as da
+import numpy as np
+import oracles
+import pytest
+from numpy.testing import assert_allclose
+from oracles import dense, true_error
+from test_blocked import check_all_questions
+
+import dtensor as dt
+
+sparse = pytest.importorskip("sparse")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def random(shape, density, seed=0):
+    return sparse.random(shape, density, random_state=seed)
+
+
+def blocks(shape, rank, seed=0):
+    """A CP tensor that is sparse because its factors are."""
+    rng = np.random.default_rng(seed)
+    factors = [rng.random((n, rank)) * (rng.random((n, rank)) < 0.3) for n in shape]
+    return dense((np.arange(1.0, rank + 1), factors))
+
+
+@pytest.mark.parametrize("shape", [(9, 8), (9, 8, 7), (6, 5, 4, 5)])
+def test_questions_match_the_dense_formulas(shape):
+    x = random(shape, 0.2)
+    chunks = oracles.random_chunks(shape, np.random.default_rng(1))
+    for source in (x, da.from_array(x, chunks), x.asformat("gcxs"), x.asformat("dok")):
+        check_all_questions(source, x.todense())
+
+
+def test_many_nonzeros_are_split_among_tasks():
+    x = random((300, 90, 80), 0.1)
+    check_all_questions(x, x.todense())
+
+
+@pytest.mark.parametrize(
+    ("call", "method"),
+    [(dt.cp, "als"), (dt.tucker, "hosvd"), (dt.tucker, "hooi"), (dt.tucker, "one-pass")],
+)
+def test_sparse_fits_equal_dense_ones(call, method):
+    x = blocks((70, 66, 60), 6)
+    expected = call(x, 3, method=method, max_sweeps=10)
+    coo = sparse.COO.from_numpy(x)
+    for source in (coo, da.from_array(coo, 35)):
+        assert_allclose(
+            dense(call(source, 3, method=method, max_sweeps=10)), dense(expected), atol=1e-8
+        )
+
+
+@pytest.mark.parametrize("call", [dt.cp, dt.tucker])
+@pytest.mark.parametrize("memory", [None, "1MiB"])
+def test_default_sparse_fits_are_as_good_as_dense_ones(call, memory):
+    x = blocks((170, 166, 160), 6)
+    model = call(sparse.COO.from_numpy(x), 4, memory=memory)
+    assert model.error == pytest.approx(true_error(x, model))
+    assert model.error < 1.005 * call(x, 4).error
+
+
+def test_max_error_and_exact_fits():
+    x = blocks((70, 66, 60), 3)
+    model = dt.tucker(sparse.COO.from_numpy(x), max_error=1e-9)
+    assert model.rank == (3, 3, 3)
+    assert model.error == pytest.approx(true_error(x, model), abs=3e-15)
+
+
+@pytest.mark.parametrize("call", [dt.cp, dt.tucker])
+def test_a_huge_shape_stays_sparse(call):
+    rng = np.random.default_rng(0)
+    x = sparse.COO(rng.integers(0, 50000, (3, 1000)), rng.random(1000), (50000,) * 3)
+    x.data[:2] = 30, 20
+    tracemalloc.start()
+    model = call(x, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2e8
+    assert model.error == pytest.approx(np.linalg.norm(x.data[2:]) / np.linalg.norm(x.data), 1e-3)
+
+
+def test_what_cannot_stay_sparse_is_refused_with_its_size():
+    x = sparse.COO([[0], [0], [0]], [1.0], (10**6,) * 3)
+    with pytest.raises(MemoryError, match="TiB"):
+        dt.tucker(x, (None, None, 2))
+    with pytest.raises(MemoryError, match="iB"):
+        dt.tucker(x, 2, method="hosvd")
+
+
+@pytest.mark.parametrize("call", [dt.cp, dt.tucker])
+def test_no_nonzeros(call):
+    assert call(sparse.zeros((80, 70, 60)), 2).error == 0
+
+
+@pytest.mark.parametrize(
+    ("value", "fill", "message"),
+    [
+        (np.inf, 0, r"infinite value at index \(70, 1, 2\)"),
+        (np.nan, 0, "stores NaN"),
+        (1, 5, "fill_value is 5"),
+    ],
+)
+def test_bad_values(value, fill, message):
+    x = sparse.COO([[0, 70], [0, 1], [0, 2]], [1.0, value], (80, 70, 60), fill_value=fill)
+    for source in (x, da.from_array(x, 40)):
+        with pytest.raises(ValueError, match=message):
+            dt.cp(source, 2)
+
+
+def test_same_model_on_a_cluster(on_cluster):
+    x = da.from_array(sparse.COO.from_numpy(blocks((70, 66, 60), 6)), 35)
+    expected = dense(dt.tucker(x, 3))
+    with on_cluster():
+        assert_allclose(dense(dt.tucker(x, 3)), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize(("call", "reference"), [(dt.cp, 0.452965), (dt.tucker, 0.451661)])
+def test_enron(data, call, reference):
+    path = data / "enron/sender_recipient_month.tns"
+    assert call(path, 5).error < 1.001 * reference
+    assert true_error(dt.open(path).todense(), call(path, 5, tol=1e-8)) < reference + 1e-6
