@@ -120,6 +120,8 @@ class Fit:
         tensor, controls = self.tensor, self.controls
         if self.method == "auto" and tensor.size <= min(_SMALL, tensor.budget.room // 16):
             tensor.load()
+        if tensor.has_gaps and not tensor.energy and not tensor.count:
+            raise ValueError("The tensor has no observed entries: all are NaN or masked.")
         solver = make_solver(tensor)
         if controls.tol is not None:
             solver.tol = controls.tol

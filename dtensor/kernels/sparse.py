@@ -98,7 +98,7 @@ class SparseBlock:
                 matrix = unfold(w, kept[0]).T
                 pieces = (unfold(v, kept[0]) @ matrix for _, v in self._slabs(factors, kept))
                 results[kept] = np.concatenate(list(pieces))
-            elif kept or len(modes) < 2:
+            elif kept or len(modes) < len(factors):
                 results[kept] = self._view(factors, kept)
             else:
                 # A view with one mode kept costs far less per nonzero than the core itself.

@@ -57,6 +57,8 @@ class SubspaceIteration(Solver):
     ) -> None:
         super().__init__(tensor, seed)
         self.ranks, self.init, self.spare = ranks, init, spare
+        if tensor.is_sparse:  # the error is often near 1, where small changes are much of the fit
+            self.tol /= 10
 
     def widths(self, ranks: Ranks) -> list[int | None]:
         """The ranks with their spare columns, of which there are fewer if the core is large."""
@@ -174,8 +176,9 @@ class SubspaceIteration(Solver):
         again = False
         while larger := self.larger_ranks(view, wide, ranks, order, again):
             ranks, again = larger, True
-            start = [b if m in contracted else wide.factors[m] for m, b in enumerate(bases)]
-            wide = refine(view, self.padded(start, self.widths(ranks), rng), ranks, order, tol, rng)
+            start = self.padded(wide.factors, self.widths(ranks), rng)
+            start = [b if m in contracted else start[m] for m, b in enumerate(bases)]
+            wide = refine(view, start, ranks, order, tol, rng)
         bases = list(wide.factors)
         if probed is not None and PROBES <= values.shape[probed] < tensor.shape[probed]:
             seen = np.stack([np.moveaxis(values, probed, 0)[-1 - i] for i in range(PROBES)])
@@ -219,8 +222,11 @@ class SubspaceIteration(Solver):
                 cold = not error and self.init is None  # random bases have no best columns
                 basis = orthonormal(view @ (view.T @ bases[mode])) if cold else bases[mode]
                 updated[mode] = update(view, view if cold else focus, basis, rank, tol, rng)
-            gain += energy(outside(focus, np.asarray(wide.factors[mode])[:, :rank]))
-            gain -= energy(outside(focus, updated[mode][:, :rank]))
+            old, new = np.asarray(wide.factors[mode])[:, :rank], updated[mode][:, :rank]
+            if not error or can_subtract(tensor, error**2):
+                gain += energy(new.T @ focus) - energy(old.T @ focus)
+            else:
+                gain += energy(outside(focus, old)) - energy(outside(focus, new))
         # The core that the updated bases would have, if they span the data.
         inverses = [
             None if old is None else np.linalg.pinv(old.T @ new[:, :rank], 0.02).T
