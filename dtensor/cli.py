@@ -87,6 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     reconstruct = command(
         "reconstruct", "write a model's dense tensor", "a saved model", run=_reconstruct
     )
+    reconstruct.add_argument(
+        "--fill", action="store_true", help="extrapolate where nothing was observed, instead of NaN"
+    )
     for sub in tucker, cp, info:
         sub.add_argument("--variable", help="the array to use, where the file holds several")
     model = "the folder to save the model in"
@@ -149,14 +152,14 @@ def _info(source: str, variable: str | None = None) -> None:
     )
 
 
-def _reconstruct(source: str, output: str, overwrite: bool = False, quiet: bool = False) -> None:
+def _reconstruct(source: str, output: str, overwrite: bool = False, quiet: bool = False, fill: bool = False) -> None:
     from dtensor.models.export import export
 
     if "://" in output:
         raise ValueError(f"The output must be a local path, not the URL {output}.")
     _check_apart(source, output)
     model = dtensor.load(source)
-    export(model, Path(output).expanduser(), overwrite=overwrite)
+    export(model.filled() if fill else model, Path(output).expanduser(), overwrite=overwrite)
     if not quiet:
         _show(_describe_tensor(model) | {"saved": output})
 

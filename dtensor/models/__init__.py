@@ -7,5 +7,16 @@ from dtensor.models.labels import Labels, labels_of
 from dtensor.models.report import Report
 from dtensor.models.storage import load
 from dtensor.models.tucker import TuckerModel
+from dtensor.models.units import Preprocessing
 
-__all__ = ["CPModel", "Labels", "Model", "Report", "TuckerModel", "from_form", "labels_of", "load"]
+__all__ = [
+    "CPModel",
+    "Labels",
+    "Model",
+    "Preprocessing",
+    "Report",
+    "TuckerModel",
+    "from_form",
+    "labels_of",
+    "load",
+]

@@ -1,9 +1,10 @@
 """What Tucker and CP models have in common."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,10 +14,13 @@ from dtensor.kernels.products import Array
 from dtensor.models.indexing import select
 from dtensor.models.labels import Labels, is_labelled
 from dtensor.models.report import Report
+from dtensor.models.units import Preprocessing, restore
 
 if TYPE_CHECKING:
     import dask.array
     import xarray
+
+    from dtensor.blocked import BlockedTensor
 
 
 class Model(ABC):
@@ -27,16 +31,31 @@ class Model(ABC):
     factors : list of ndarray
         One matrix per mode, with a row for each index of that mode.
     error : float or None
-        ‖X - model‖ / ‖X‖ on the fitted data. `None` where it was not measured.
+        ‖X - model‖ / ‖X‖ over the observed entries of the fitted data, after any centring and
+        scaling. `None` where it was not measured.
     report : Report or None
         How the fit went.
     labels : Labels or None
         The dimension names, coordinates and attributes of a labelled input.
+    preprocessing : Preprocessing or None
+        The centring and scaling, which every reconstruction undoes.
+    unobserved : tuple of ndarray
+        Boolean arrays that broadcast against the tensor. Reconstructions are NaN where any is true.
+    nonnegative : tuple of int
+        The modes whose factors were kept non-negative.
     """
 
     factors: list[Any]
 
-    def __init__(self, error: float | None, report: Report | None, labels: Labels | None) -> None:
+    def __init__(
+        self,
+        error: float | None,
+        report: Report | None,
+        labels: Labels | None,
+        preprocessing: Preprocessing | None = None,
+        unobserved: Sequence[ArrayLike] = (),
+        nonnegative: Sequence[int] = (),
+    ) -> None:
         if self.ndim < 2:
             raise ValueError(f"A model needs at least 2 modes, got {self.ndim}.")
         if labels is not None and len(labels.dims) != self.ndim:
@@ -44,6 +63,28 @@ class Model(ABC):
         self.error = None if error is None else float(error)
         self.report = report
         self.labels = labels
+        self._adopt(preprocessing, unobserved, nonnegative)
+
+    def _adopt(
+        self,
+        preprocessing: Preprocessing | None,
+        unobserved: Sequence[ArrayLike],
+        nonnegative: Sequence[int],
+    ) -> Self:
+        idle = preprocessing is None or (preprocessing.offset is preprocessing.scale is None)
+        self.preprocessing = None if idle else preprocessing
+        self.unobserved = tuple(np.asarray(mask, bool) for mask in unobserved)
+        self.nonnegative = tuple(sorted(map(self._mode, nonnegative)))
+        for array in self._overlays():
+            if array is not None and (
+                array.ndim != self.ndim
+                or any(n not in (1, size) for n, size in zip(array.shape, self.shape))
+            ):
+                raise ValueError(
+                    f"An offset, scale or mask of shape {array.shape} does not broadcast against "
+                    f"the model's {self.shape}."
+                )
+        return self
 
     @property
     @abstractmethod
@@ -88,7 +129,46 @@ class Model(ABC):
 
     def __getitem__(self, key: Any) -> Any:
         """Compute only `model.to_numpy()[key]`, for any key that NumPy accepts."""
-        return select(self.form, key)
+        values = select(self.form, key)
+        offset, scale, *masks = (
+            None if a is None else np.broadcast_to(a, self.shape)[key] for a in self._overlays()
+        )
+        return restore(values, self.dtype, offset, scale, masks)
+
+    def at(self, places: Any) -> Array:
+        """The model's values at scattered places, such as the rows of a test set.
+
+        Parameters
+        ----------
+        places : array, mapping or DataFrame
+            Indices, of shape (n, ndim). Or a column of labels for each dimension name: then the
+            value is NaN where the model does not know a label.
+
+        Examples
+        --------
+        >>> from dtensor import CPModel
+        >>> CPModel([2.0], [[[1.0], [3.0]], [[1.0], [0.5]]]).at([[0, 1], [1, 0]])
+        array([1., 6.])
+        """
+        if hasattr(places, "keys"):
+            labels = self._labels_or_default()
+            if absent := [dim for dim in labels.dims if dim not in places]:
+                raise ValueError(f"There is no column for the dimension {absent[0]!r}.")
+            index = [labels.locate(m, places[d], self.shape[m]) for m, d in enumerate(labels.dims)]
+            return np.where(np.min(index, axis=0) < 0, np.nan, self[tuple(index)])
+        if isinstance(places, tuple):  # as likely to hold columns as rows
+            raise TypeError("Give an array with one row per place, or index: model[i, j, k].")
+        rows = np.asarray(places)
+        if rows.ndim != 2 or rows.shape[1] != self.ndim:
+            raise ValueError(f"The indices have shape {rows.shape}, but need (n, {self.ndim}).")
+        return self[tuple(rows.T)]
+
+    def filled(self) -> Self:
+        """The same model, giving values instead of NaN in slices and fibres never observed.
+
+        No data supports those values.
+        """
+        return copy.copy(self)._adopt(self.preprocessing, (), self.nonnegative)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -119,7 +199,7 @@ class Model(ABC):
         if isinstance(chunks, Mapping):
             given = {self._mode(key): size for key, size in chunks.items()}
             chunks = tuple(given.get(mode, "auto") for mode in range(self.ndim))
-        return reconstruct(self.form, chunks)
+        return reconstruct(self.form, chunks, self._overlays())
 
     def to_xarray(self, chunks: Any = "auto") -> "xarray.DataArray":
         """`to_dask(chunks)` with the input's dimensions, coordinates, name and attributes."""
@@ -153,18 +233,22 @@ class Model(ABC):
         return data - self.to_dask(data.chunks)
 
     def score(self, x: Any) -> float:
-        """The relative error ‖x - model‖ / ‖x‖, in one pass over `x`.
+        """The relative error ‖x - model‖ / ‖x‖, in the data's own units, from one pass over `x`.
+
+        Entries that are missing in `x`, or NaN in the model, are left out.
 
         Parameters
         ----------
         x : array or path
             Any input that a fit accepts, with the model's shape.
         """
-        from dtensor.blocked import as_blocked
+        from dtensor.models.misfit import relative, squared_errors
 
-        tensor = as_blocked(self._in_mode_order(x))
-        self._check_shape(tensor.shape)
-        return tensor.measure(self.form)
+        tensor = self._blocked(x)
+        if self.preprocessing is None and not self.unobserved:
+            return tensor.measure(self.form)
+        (distance,), (energy,), _ = squared_errors(self, tensor, [()])
+        return relative(distance, energy).item()
 
     def save(
         self,
@@ -190,6 +274,18 @@ class Model(ABC):
 
         save(self, path, overwrite, storage_options)
 
+    def _overlays(self) -> list[Any]:
+        """The offset and the scale, either of which may be `None`, and then the masks."""
+        units = self.preprocessing or Preprocessing()
+        return [units.offset, units.scale, *self.unobserved]
+
+    def _blocked(self, x: Any) -> "BlockedTensor":
+        from dtensor.blocked import as_blocked
+
+        tensor = as_blocked(self._in_mode_order(x))
+        self._check_shape(tensor.shape)
+        return tensor
+
     def _labels_or_default(self) -> Labels:
         return self.labels or Labels(tuple(f"dim_{mode}" for mode in range(self.ndim)))
 
@@ -202,6 +298,10 @@ class Model(ABC):
         raise ValueError(f"There is no mode {key!r}; give 0 to {self.ndim - 1} or one of {dims}.")
 
     def _in_mode_order(self, x: Any) -> Any:
+        if isinstance(x, str | os.PathLike):
+            from dtensor.io import open as open_path
+
+            x = open_path(x)
         if self.labels is not None and is_labelled(x) and set(x.dims) == set(self.labels.dims):
             return x if x.dims == self.labels.dims else x.transpose(*self.labels.dims)
         return x

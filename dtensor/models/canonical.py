@@ -1,5 +1,7 @@
 """One standard order, scale and sign for a solver's result."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -9,6 +11,7 @@ from dtensor.models.cp import CPModel
 from dtensor.models.labels import Labels
 from dtensor.models.report import Report
 from dtensor.models.tucker import TuckerModel
+from dtensor.models.units import Preprocessing
 
 # Relative differences below this may be round-off, so they do not decide a sign.
 _TIE = 1e-6
@@ -24,6 +27,9 @@ def from_form(
     report: Report | None,
     labels: Labels | None,
     orthonormal: bool = True,
+    preprocessing: Preprocessing | None = None,
+    unobserved: Sequence[Array] = (),
+    nonnegative: Sequence[int] = (),
 ) -> TuckerModel | CPModel:
     """The model of the same tensor as `form`, in standard order, scale and sign.
 
@@ -42,7 +48,8 @@ def from_form(
     first = np.ascontiguousarray(form[0], dtype)
     factors: list = [f if f is None else np.ascontiguousarray(f, dtype) for f in form.factors]
     model = CPModel if isinstance(form, Kruskal) else TuckerModel
-    return model(first, factors, error=error, report=report, labels=labels)
+    made = model(first, factors, error=error, report=report, labels=labels)
+    return made._adopt(preprocessing, unobserved, nonnegative)
 
 
 def _rotated(form: Tucker) -> Tucker:

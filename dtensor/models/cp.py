@@ -8,6 +8,7 @@ from dtensor.kernels.forms import Kruskal
 from dtensor.models.base import Model, as_parameters, check_factor
 from dtensor.models.labels import Labels
 from dtensor.models.report import Report
+from dtensor.models.units import Preprocessing
 
 
 class CPModel(Model):
@@ -19,7 +20,7 @@ class CPModel(Model):
         Of shape (R,).
     factors : sequence of array
         Factor n has shape (I_n, R).
-    error, report, labels : optional
+    error, report, labels, preprocessing, unobserved, nonnegative : optional
         See `Model`.
 
     Examples
@@ -37,13 +38,16 @@ class CPModel(Model):
         error: float | None = None,
         report: Report | None = None,
         labels: Labels | None = None,
+        preprocessing: Preprocessing | None = None,
+        unobserved: Sequence[ArrayLike] = (),
+        nonnegative: Sequence[int] = (),
     ) -> None:
         self.weights, self.factors = as_parameters(weights, factors)
         if self.weights.ndim != 1:
             raise ValueError(f"The weights must be a vector, got shape {self.weights.shape}.")
         for mode, factor in enumerate(self.factors):
             check_factor(factor, mode, len(self.weights))
-        super().__init__(error, report, labels)
+        super().__init__(error, report, labels, preprocessing, unobserved, nonnegative)
 
     @property
     def form(self) -> Kruskal:

@@ -59,6 +59,26 @@ class Labels:
         labelled = self._label(factor, (rows, columns), (rows,), None)
         return labelled.assign_coords({columns: np.arange(factor.shape[1])})
 
+    def index(self, mode: int) -> Any:
+        """The pandas index of a mode's labels, or `None` if it has none."""
+        dim = self.dims[mode]
+        if dim not in self.coords and dim not in self.levels:
+            return None
+        size = len(self.coords[self.levels.get(dim, (dim,))[0]].values)
+        return self._label(np.zeros(size), (dim,), (dim,), None).indexes[dim]
+
+    def locate(self, mode: int, wanted: Any, size: int) -> Array:
+        """The positions of labels along a mode of this size, and -1 for unknown ones."""
+        index = self.index(mode)
+        if index is None:
+            rows = np.asarray(wanted)
+            if rows.size and rows.dtype.kind not in "iu":
+                raise ValueError(f"{self.dims[mode]!r} has no labels, so it needs integers.")
+            return np.where((rows >= 0) & (rows < size), rows.astype(np.intp), -1)
+        if not index.is_unique:
+            raise ValueError(f"The labels of {self.dims[mode]!r} repeat, so they name no place.")
+        return np.asarray(index.get_indexer(wanted))
+
     def _label(
         self, data: Any, dims: Sequence[Hashable], along: Sequence[Hashable], name: Hashable
     ) -> "xarray.DataArray":

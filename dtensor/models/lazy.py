@@ -1,6 +1,7 @@
 """A factored tensor as a dask array."""
 
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -9,12 +10,16 @@ from dask.array.core import normalize_chunks, slices_from_chunks
 
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array
+from dtensor.models.units import restore
 
 Chunks = tuple[tuple[int, ...], ...]
 
 
-def reconstruct(form: Form, chunks: Any) -> da.Array:
-    """The dense tensor, in tasks that each get only the factor rows of their own block."""
+def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da.Array:
+    """The dense tensor, in tasks that each get only the factor rows of their own block.
+
+    `overlays` are an offset, a scale and any masks, as `restore` takes them.
+    """
     first, order = form[0], len(form.factors)
     chunks = normalize_chunks(chunks, form.shape, dtype=first.dtype)
     # Index n is mode n of the result, and the indices from `order` up are summed over.
@@ -27,17 +32,23 @@ def reconstruct(form: Form, chunks: Any) -> da.Array:
     def operand(x: Array | None, index: list[int]) -> tuple[Any, Any]:
         if x is None:
             return None, None
-        cuts = tuple(chunks[i] if i < order else (size,) for i, size in zip(index, x.shape))
+        cuts = tuple(
+            chunks[i] if i < order and size == form.shape[i] else (size,)
+            for i, size in zip(index, x.shape)
+        )
         return _in_views(x, cuts), index
 
     operands = [*operand(first, first_index)]
     for mode, factor in enumerate(form.factors):
         operands += operand(factor, [mode, inner[mode]])
+    for overlay in overlays:
+        operands += operand(overlay, list(range(order)))
     return da.blockwise(
         _block,
         tuple(range(order)),
         *operands,
         kind=type(form),
+        order=order,
         name=f"reconstruct-{uuid.uuid4().hex}",
         meta=np.empty((0,) * order, first.dtype),
         align_arrays=False,
@@ -53,5 +64,9 @@ def _in_views(x: Array, chunks: Chunks) -> da.Array:
     return da.Array(graph, name, chunks, meta=np.empty((0,) * x.ndim, x.dtype))
 
 
-def _block(first: Array, *factors: Any, kind: type[Form]) -> Array:
-    return kind(first, factors).dense()
+def _block(first: Array, *rest: Any, kind: type[Form], order: int) -> Array:
+    values = kind(first, rest[:order]).dense()
+    if np.may_share_memory(values, first):  # no mode is compressed
+        values = values.copy()
+    offset, scale, *masks = rest[order:]
+    return restore(values, first.dtype, offset, scale, masks)

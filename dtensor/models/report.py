@@ -25,6 +25,10 @@ class Report:
         An estimate of the relative error, where the true one would need a forbidden read.
     details : mapping of str to tuple
         Records that belong to one method, with an entry per sweep.
+    norm : float or None
+        ‖X‖ over the observed entries, after any centring and scaling.
+    projection : bool
+        Whether the model is the orthogonal projection of complete data onto its factors.
     """
 
     method: str
@@ -34,6 +38,8 @@ class Report:
     seconds: float
     error_estimate: float | None = None
     details: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    norm: float | None = None
+    projection: bool = False
 
     @property
     def sweeps(self) -> int:

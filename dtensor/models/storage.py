@@ -11,6 +11,7 @@ from dtensor.models.encoding import decode, encode
 from dtensor.models.labels import Coordinate, Labels
 from dtensor.models.report import Report
 from dtensor.models.tucker import TuckerModel
+from dtensor.models.units import Preprocessing
 
 KIND = "model"
 
@@ -56,7 +57,11 @@ def pack(model: Model) -> tuple[dict[str, Array], dict[str, Any]]:
     kind, first = ("cp", "weights") if isinstance(model, CPModel) else ("tucker", "core")
     arrays = {first: model.form[0]}
     arrays |= {f"factor_{n}": f for n, f in enumerate(model.factors) if f is not None}
-    report = labels = None
+    arrays |= {f"unobserved_{n}": mask for n, mask in enumerate(model.unobserved)}
+    report = labels = preprocessing = None
+    if (units := model.preprocessing) is not None:
+        preprocessing = {"centered": list(units.centered), "scaled": list(units.scaled)}
+        arrays |= {name: a for name in ("offset", "scale") if (a := vars(units)[name]) is not None}
     if model.report is not None:
         report = vars(model.report) | {
             "history": [float(error) for error in model.report.history],
@@ -76,6 +81,9 @@ def pack(model: Model) -> tuple[dict[str, Array], dict[str, Any]]:
         "error": model.error,
         "report": report,
         "labels": labels,
+        "preprocessing": preprocessing,
+        "unobserved": len(model.unobserved),
+        "nonnegative": list(model.nonnegative),
     }
     return arrays, encode(metadata, arrays)
 
@@ -95,4 +103,9 @@ def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerMo
         labels = Labels(**labels | {"dims": tuple(labels["dims"]), "coords": coords})
     factors: list[Any] = [arrays.get(f"factor_{n}") for n in range(fields["order"])]
     model, first = (CPModel, "weights") if fields["type"] == "cp" else (TuckerModel, "core")
-    return model(arrays[first], factors, error=fields["error"], report=report, labels=labels)
+    if (units := fields.get("preprocessing")) is not None:
+        modes = tuple(units["centered"]), tuple(units["scaled"])
+        units = Preprocessing(*modes, arrays.get("offset"), arrays.get("scale"))
+    masks = [arrays[f"unobserved_{n}"] for n in range(fields.get("unobserved", 0))]
+    made = model(arrays[first], factors, error=fields["error"], report=report, labels=labels)
+    return made._adopt(units, masks, fields.get("nonnegative", ()))

@@ -1,0 +1,101 @@
+"""Squared distances between data and a model, in the data's own units."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.blocked.totals import Tile, totals
+from dtensor.kernels import cells
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.forms import Form, Kruskal
+from dtensor.kernels.products import Array, Box, expand, khatri_rao
+from dtensor.kernels.sparse import Entries
+from dtensor.models.units import Preprocessing
+
+if TYPE_CHECKING:
+    from dtensor.models.base import Model
+
+
+def squared_errors(
+    model: "Model", tensor: BlockedTensor, keeps: Sequence[Modes], about_mean: bool = False
+) -> tuple[list[Array], list[Array], float]:
+    """Sums of (x − model)² and of x² for each of `keeps`, from one pass, and their unit.
+
+    Both leave out the gaps, and the places where the model gives NaN. They are of the values
+    times the unit. With `about_mean`, x² is taken about the model's offset.
+    """
+    units, masks = model.preprocessing or Preprocessing(), model.unobserved
+    form = in_double(model.form)
+    zeros = tensor.is_sparse and not tensor.has_gaps
+    if zeros and (units.offset is not None or masks):
+        raise ValueError(
+            "This model is centred or has unobserved places, and the sparse tensor's absent "
+            "entries are zeros. Make it dense, or give it fill_value=nan if they are missing."
+        )
+
+    def cut(box: Box) -> tuple[Any, ...]:
+        offset, scale, *marks = (cells.cut(a, box) for a in (units.offset, units.scale, *masks))
+        return form.cut(box), offset, scale, marks, about_mean
+
+    sums, unit = totals(tensor, _squares, [keeps, keeps, keeps if zeros else []], cut)
+    distances, energies, stored = (sums[i * len(keeps) :][: len(keeps)] for i in range(3))
+    for i, kept in enumerate(keeps if zeros else []):
+        # The absent entries add the rest of the model's own squares.
+        scale = np.float64(unit) if units.scale is None else units.scale * unit
+        peak = scale.max() or 1.0
+        whole = slice_energies(form.times(peak), tuple(sorted({*kept, *units.scaled})))
+        whole = cells.total(whole * (scale / peak) ** 2, whole, kept)
+        distances[i] = distances[i] + np.maximum(whole - stored[i], 0)
+    return distances, energies, unit
+
+
+def _squares(
+    tile: Tile, form: Form, offset: Any, scale: Any, masks: Sequence[Array], about_mean: bool
+) -> list[Array]:
+    block, seen = tile.block, tile.seen
+    sparse = isinstance(block, Entries)
+    model = block.evaluate(form) if isinstance(block, Entries) else form.dense()
+    model = model * (tile.unit if scale is None else cells.spread(scale * tile.unit, block))
+    centred = tile.values
+    if offset is not None:
+        centred = centred - cells.spread(offset * tile.unit, block)
+    for mask in masks:
+        seen = seen & ~cells.spread(mask, block)
+    terms = [centred - model, centred if about_mean else tile.values, *[model] * sparse]
+    return [np.square(term) * seen for term in terms]
+
+
+def in_double(form: Form) -> Any:
+    factors: list[Any] = [f if f is None else np.asarray(f, np.float64) for f in form.factors]
+    return type(form)(np.asarray(form[0], np.float64), factors)
+
+
+def slice_energies(form: Form, kept: Modes) -> Array:
+    """The model's sum of squares over all but the kept modes, without expanding those."""
+    shape = cells.kept_shape(form.shape, kept)
+    if not kept:
+        return np.full(shape, form.energy())
+    others = [m for m in range(len(shape)) if m not in kept]
+    if isinstance(form, Kruskal):
+        rows = khatri_rao([form.factors[m] for m in kept]) * form.weights
+        gram = np.ones((rows.shape[1],) * 2)
+        for m in others:
+            gram *= form.factors[m].T @ form.factors[m]
+        return np.vecdot(rows @ gram, rows).reshape(shape)
+    triangles: list[Any] = [
+        None if f is None or m in kept else np.linalg.qr(f, mode="r")
+        for m, f in enumerate(form.factors)
+    ]
+    core = expand(form.core, triangles).transpose(*others, *kept)
+    inner = core.shape[len(others) :]
+    core = np.asarray(np.linalg.qr(core.reshape(-1, np.prod(inner)), mode="r"))
+    part = expand(core.reshape(-1, *inner), [None, *(form.factors[m] for m in kept)])
+    return np.square(part).sum(axis=0).reshape(shape)
+
+
+def relative(distances: Array, energies: Array) -> Array:
+    """√(distances / energies), and 0 where both are 0."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(distances == 0, 0.0, np.sqrt(distances / energies))

@@ -1,0 +1,68 @@
+"""Between a model's factored tensor and the data's own units."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dtensor.kernels import cells
+from dtensor.kernels.products import Array
+
+if TYPE_CHECKING:
+    from dtensor.blocked import BlockedTensor
+
+
+@dataclass(frozen=True, eq=False)
+class Preprocessing:
+    """How data was centred and scaled: the factors describe ``(x - offset) / scale``.
+
+    Attributes
+    ----------
+    centered : tuple of int
+        The modes that the mean was taken across.
+    scaled : tuple of int
+        The modes whose slices were given unit root mean square.
+    offset, scale : ndarray or None
+        These broadcast against the tensor. The scale of a slice that does not vary is 0.
+    """
+
+    centered: tuple[int, ...] = ()
+    scaled: tuple[int, ...] = ()
+    offset: Array | None = None
+    scale: Array | None = None
+
+    def __repr__(self) -> str:
+        return f"Preprocessing(centered={self.centered}, scaled={self.scaled})"
+
+    def apply(self, tensor: "BlockedTensor") -> "BlockedTensor":
+        """The centred and scaled tensor. Nothing is read."""
+        offset, scale = self.offset, self.scale
+        if offset is not None:
+            refuse_filling_zeros(tensor)
+        return tensor.mapped(
+            cells.standardize, lambda box: (cells.cut(offset, box), cells.cut(scale, box))
+        )
+
+
+def refuse_filling_zeros(tensor: "BlockedTensor") -> None:
+    if tensor.is_sparse and not tensor.has_gaps:
+        raise ValueError(
+            "Centring would make this sparse tensor dense, because its absent entries are zeros. "
+            "Fit it without center, or give it fill_value=nan if those entries are missing."
+        )
+
+
+def restore(values: Any, dtype: DTypeLike, offset: Any, scale: Any, masks: Sequence[Any]) -> Any:
+    """A model's `values`, which this may overwrite, in the data's units and with NaN in `masks`."""
+    if offset is None and scale is None and not masks:
+        return values
+    values = np.asarray(values, None if offset is None else np.float64)
+    if scale is not None:
+        values *= scale
+    if offset is not None:
+        values += offset
+    for mask in masks:
+        np.copyto(values, np.nan, where=mask)
+    return values.astype(dtype, copy=False)[()]

@@ -1,0 +1,86 @@
+"""Centring across modes and scaling within them (Bro and Smilde, 2003), without a copy."""
+
+import math
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.blocked.totals import Tile, totals
+from dtensor.kernels import cells
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.products import Array
+from dtensor.models.units import Preprocessing, refuse_filling_zeros
+
+__all__ = ["Preprocessing", "prepare"]
+
+_CANCELLED = 1e-7  # a difference of sums of squares below this share of them has too few digits
+_ROUNDING = 1e-27  # squared deviations below this share of the squares are those of a constant
+
+
+def prepare(
+    tensor: BlockedTensor, center: Modes, scale: Modes
+) -> tuple[BlockedTensor, Preprocessing]:
+    """The lazy tensor without its mean across `center`, and with slices of `scale` of unit size.
+
+    This costs one pass. Scaling costs a second where it shares a mode with centring, or where
+    some slice varies far less than its mean. If it meets a gap, both tensors accept gaps.
+    """
+    if not center and not scale:
+        return tensor, Preprocessing()
+    if center:
+        refuse_filling_zeros(tensor)
+    grid = tuple(m for m in range(tensor.ndim) if m not in center) if center else scale
+    for modes, what in (grid, "the offsets" if center else "the scales"), (scale, "the scales"):
+        nbytes = 3 * 8 * math.prod(tensor.shape[m] for m in modes)
+        tensor.budget.require(nbytes, what, "centre across more modes and scale within fewer")
+
+    keeps = [[grid, scale], [grid], [scale]]
+    (counts, slice_counts, sums, squares), unit = totals(tensor, _moments, keeps)
+    if tensor.is_sparse and not tensor.has_gaps:
+        slice_counts = np.full(squares.shape, tensor.size / squares.size)
+    elif counts.sum() < tensor.size:
+        tensor.accept_gaps()
+
+    offset = spread = None
+    if center:
+        offset = _means(sums, counts) / unit
+    if scale:
+        deviations = squares
+        if offset is not None:
+            nested = set(scale) <= set(grid)
+            if nested:
+                deviations = squares - _explained(sums, counts, scale)
+            if not nested or (deviations < _CANCELLED * squares).any():
+                offset, deviations = _about(tensor, offset, counts, grid, scale)
+            deviations = np.where(deviations > _ROUNDING * squares, deviations, 0.0)
+        spread = np.sqrt(_means(deviations, slice_counts)) / unit
+    preprocessing = Preprocessing(center, scale, offset, spread)
+    return preprocessing.apply(tensor), preprocessing
+
+
+def _moments(tile: Tile, offset: Array | None = None) -> list[Array]:
+    values = tile.values
+    if offset is not None:
+        values = (values - cells.spread(offset * tile.unit, tile.block)) * tile.seen
+    return [tile.seen, values, np.square(values)]
+
+
+def _means(sums: Array, counts: Array) -> Array:
+    """Where nothing was observed, the mean of everything."""
+    return np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum() / max(counts.sum(), 1))
+
+
+def _explained(sums: Array, counts: Array, scale: Modes) -> Array:
+    """The part of each slice's sum of squares that its means account for."""
+    return cells.total(sums * _means(sums, counts), sums, scale)
+
+
+def _about(
+    tensor: BlockedTensor, offset: Array, counts: Array, grid: Modes, scale: Modes
+) -> tuple[Array, Array]:
+    """The offsets without their rounding errors, and each slice's squared deviations from them."""
+    keeps = [[], [grid], [scale]]
+    (sums, squares), unit = totals(tensor, _moments, keeps, lambda box: (cells.cut(offset, box),))
+    if set(scale) <= set(grid):
+        squares = squares - _explained(sums, counts, scale)
+    return offset + sums / np.maximum(counts, 1) / unit, squares
