@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
     from dtensor.fitting import ConvergenceWarning as ConvergenceWarning
+    from dtensor.fitting import UnobservedWarning as UnobservedWarning
     from dtensor.io import from_frame as from_frame
     from dtensor.io import open as open
     from dtensor.models import CPModel as CPModel
@@ -31,6 +32,7 @@ _HOMES = {
     "Singleshot": "solvers.tucker.singleshot",
     "SketchedALS": "solvers.cp.sketched",
     "TuckerModel": "models",
+    "UnobservedWarning": "fitting",
     "cp": "api",
     "from_frame": "io",
     "load": "models",

@@ -33,3 +33,7 @@ class CpProblem:
     penalties: Penalties = field(default_factory=Penalties)
     fixed: Mapping[int, Array] = field(default_factory=dict)
     """The given factors of the modes in `penalties.fixed`, with unit columns."""
+
+    @property
+    def nonnegative(self) -> tuple[int, ...]:
+        return self.penalties.nonnegative

@@ -15,7 +15,12 @@ _SUPPORTED = {
     ("cp", "mwu"): {"sparse input", "init"},
 }
 _EXCLUSIVE = {
-    "tucker": [("nonnegative", "gaps"), ("nonnegative", "max_error"), ("nonnegative", "ridge")],
+    "tucker": [
+        ("nonnegative", "gaps"),
+        ("nonnegative", "max_error"),
+        ("nonnegative", "ridge"),
+        ("max_error", "scale"),
+    ],
     "cp": [],
 }
 
@@ -23,7 +28,7 @@ _EXCLUSIVE = {
 def refusal(kind: str, method: str, needs: Iterable[str]) -> str | None:
     """Why the method cannot do what is needed, if it cannot."""
     needs = set(needs)
-    for need in sorted(needs - _SUPPORTED[kind, method]):
+    for need in sorted(needs - _SUPPORTED[kind, method] - {"scale"}):
         able = [repr(m) for (k, m), known in _SUPPORTED.items() if k == kind and need in known]
         return f"method={method!r} does not support {need}. Use {' or '.join(able)}."
     for first, second in _EXCLUSIVE[kind]:

@@ -1,0 +1,117 @@
+"""From the arguments of `tucker` and `cp` to a problem for a solver, before any read."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dtensor import options
+from dtensor.blocked import BlockedTensor
+from dtensor.fitting import Fit
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array
+from dtensor.solvers.cp.als import normalized
+from dtensor.solvers.cp.updates import Penalties
+from dtensor.solvers.problem import CpProblem, TuckerProblem
+from dtensor.solvers.tucker.bounded import FIRST_RANK
+
+
+def tucker_problem(
+    fit: Fit, rank: Any, max_error: Any, init: Any, nonnegative: Any, ridge: Any
+) -> TuckerProblem:
+    if (rank is None) == (max_error is None):
+        raise TypeError("Give either rank or max_error, and not both.")
+    tensor = fit.tensor
+    core, factors = (None, None) if init is None else options.initial(init, tensor.shape)
+    if max_error is None:
+        ranks = options.tucker_ranks(rank, tensor.shape, fit.dims)
+        _require_model(tensor, [r or n for r, n in zip(ranks, tensor.shape)], ranks)
+        if factors is not None:
+            options.check_widths(factors, ranks)
+    else:
+        max_error = _check_bound(max_error, tensor)
+        first = FIRST_RANK if factors is None else [f if f is None else f.shape[1] for f in factors]
+        ranks = options.tucker_ranks(first, tensor.shape, fit.dims)
+    positive = fit.modes(nonnegative, "nonnegative")
+    ridge = None if ridge is None else options.number(ridge, "ridge")
+    fit.require(nonnegative=positive, max_error=max_error, init=factors, ridge=ridge)
+    return TuckerProblem(ranks, fit.controls.seed, max_error, factors, core, positive, ridge)
+
+
+def cp_problem(
+    fit: Fit, rank: Any, starts: Any, init: Any, nonnegative: Any, ridge: Any, l1: Any, fixed: Any
+) -> CpProblem:
+    rank = options.integer(rank, "rank")
+    starts = None if starts is None else options.integer(starts, "starts")
+    tensor = fit.tensor
+    _require_model(tensor, [tensor.ndim, rank, rank], [rank] * tensor.ndim)
+    start = None if init is None else _cp_start(init, tensor.shape, rank)
+    given = _fixed_factors(fixed, start, fit, rank)
+    penalties = Penalties(
+        nonnegative=tuple(m for m in fit.modes(nonnegative, "nonnegative") if m not in given),
+        fixed=tuple(given),
+        ridge=None if ridge is None else options.number(ridge, "ridge"),
+        l1=_per_mode(l1, "l1", fit),
+    )
+    fit.require(nonnegative=penalties.nonnegative, fixed=given, ridge=ridge, l1=any(penalties.l1))
+    return CpProblem(rank, fit.controls.seed, starts, start, penalties, given)
+
+
+def _require_model(tensor: BlockedTensor, core: Sequence[int], ranks: Sequence[int | None]) -> None:
+    entries = math.prod(core) + sum(r * n for r, n in zip(ranks, tensor.shape) if r)
+    tensor.budget.require(8 * entries, "a model of this rank")
+
+
+def _check_bound(max_error: Any, tensor: BlockedTensor) -> float:
+    bound = options.number(max_error, "max_error")
+    reach = max(10 * float(np.finfo(tensor.dtype).eps), 1e-14)
+    if bound < reach:
+        raise ValueError(
+            f"max_error={bound:g} is below what a {tensor.dtype} model can guarantee, which is "
+            f"{reach:.1e}."
+        )
+    if bound >= 1:
+        raise ValueError(f"max_error is a relative error, so it must be below 1, not {bound:g}.")
+    return bound
+
+
+def _cp_start(init: Any, shape: Sequence[int], rank: int) -> Kruskal:
+    weights, factors = options.initial(init, shape)
+    options.check_widths(factors, [rank] * len(shape))
+    if weights is not None and weights.shape != (rank,):
+        raise ValueError(f"The weights of init have shape {weights.shape}, but need ({rank},).")
+    arrays = [np.asarray(f) for f in factors]
+    if weights is None:
+        return normalized(arrays)
+    start = normalized([arrays[0] * np.where(weights < 0, -1, 1), *arrays[1:]])
+    return Kruskal(start.weights * np.abs(weights), start.factors)
+
+
+def _per_mode(value: Any, name: str, fit: Fit) -> tuple[float, ...]:
+    """One number for all modes, or a mapping from some modes to theirs."""
+    if not isinstance(value, Mapping):
+        return (options.number(value, name),) * fit.tensor.ndim
+    numbers = {m: options.number(v, name) for key, v in value.items() for m in fit.modes(key, name)}
+    return tuple(numbers.get(mode, 0.0) for mode in range(fit.tensor.ndim))
+
+
+def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> dict[int, Array]:
+    """From a mapping of modes to factors, or from modes whose factors `init` holds."""
+    shape = fit.tensor.shape
+    if isinstance(fixed, Mapping):
+        given = {mode: f for key, f in fixed.items() for mode in fit.modes(key, "fixed")}
+    elif (modes := fit.modes(fixed, "fixed")) and start is None:
+        raise ValueError("fixed names modes, so it needs init. Or map each mode to its factor.")
+    else:
+        given = {mode: start.factors[mode] for mode in modes if start is not None}
+    if len(given) == len(shape):
+        raise ValueError("fixed covers every mode, which leaves nothing to fit.")
+    for mode, factor in given.items():
+        given[mode] = factor = np.array(factor, np.float64)
+        if factor.shape != (shape[mode], rank) or not np.isfinite(factor).all():
+            raise ValueError(
+                f"The fixed factor of {options.mode_name(mode, fit.dims)} must be finite and of "
+                f"shape {(shape[mode], rank)}, and its shape is {factor.shape}."
+            )
+    return {mode: normalized([factor]).factors[0] for mode, factor in given.items()}
