@@ -1,6 +1,7 @@
 """The Tucker model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -60,3 +61,25 @@ class TuckerModel(Model):
     def rank(self) -> tuple[int | None, ...]:
         """The core's size in each mode, and `None` for an uncompressed mode."""
         return tuple(None if f is None else f.shape[1] for f in self.factors)
+
+    def refit_core(self, x: Any, *, nonnegative: bool = False) -> "TuckerModel":
+        """The model of `x` that has these factors and the least-squares core.
+
+        It costs one pass, and another for the error if the fit is nearly exact.
+
+        Parameters
+        ----------
+        x : array or path
+            Any input that a fit accepts, with the model's shape and no missing values.
+        nonnegative : bool
+            Whether the core must be non-negative.
+
+        Examples
+        --------
+        >>> model = TuckerModel([[1.0]], [[[1.0], [2.0]], [[1.0], [0.0]]])
+        >>> model.refit_core([[3.0, 0.0], [6.0, 0.0]]).core.round(9)
+        array([[3.]])
+        """
+        from dtensor.refit import refit_core
+
+        return refit_core(self, x, nonnegative)

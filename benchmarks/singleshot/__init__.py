@@ -1,0 +1,1 @@
+"""The experiments of the Singleshot paper. Run `python -m benchmarks.singleshot --help`."""

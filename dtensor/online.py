@@ -1,0 +1,328 @@
+"""A Tucker model of a tensor that grows."""
+
+import math
+import os
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from dtensor import options
+from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
+from dtensor.io import open as open_path
+from dtensor.kernels.forms import Tucker
+from dtensor.models import Report, TuckerModel, from_form, labels_of
+from dtensor.models.encoding import decode, encode
+from dtensor.models.labels import Labels, is_labelled
+from dtensor.models.storage import pack, unpack
+from dtensor.progress import Progress, interactive
+from dtensor.refit import on_complete_data
+from dtensor.solvers.driver import iterate
+from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.tucker import growth
+from dtensor.solvers.tucker.blocks import orthonormalized
+from dtensor.solvers.tucker.singleshot import Exact, Singleshot
+from dtensor.solvers.tucker.truncation import Ranks, compressed
+
+KIND = "stream"
+_SMALL = 2**18  # entries; such a block is read once and kept for its update
+
+
+@dataclass(frozen=True)
+class _Past:
+    """All that a stream keeps of its blocks. An update replaces it whole, or not at all."""
+
+    form: Tucker
+    labels: Labels | None
+    ranks: Ranks
+    nonnegative: tuple[int, ...]
+    norm: float = 0.0
+    """Of the data."""
+    missed: float = 0.0
+    """An estimate of the distance from `form` to the data."""
+    single: bool = True
+    """Whether every block was float32."""
+    blocks: int = 0
+    read: float = 0.0
+    """In entries."""
+    seconds: float = 0.0
+
+
+class OnlineTucker:
+    """A Tucker model of a tensor that grows along any modes. Past blocks are never read again.
+
+    Parameters
+    ----------
+    rank : int, sequence or mapping
+        As for `dtensor.tucker`. A mode that is still shorter than its rank uses its size.
+    method : "auto", "singleshot" or Singleshot
+        With "auto" the model stands in for the past, and the result is close to a batch fit's.
+        "singleshot" is the paper's update, from the new slices alone, so it forgets.
+    nonnegative : bool, or modes
+        As for `dtensor.tucker`.
+    spare : int, optional
+        Columns that "auto" keeps beyond the rank, for directions that may yet grow. By default
+        10, but 5 at order 4 and 2 above it.
+    memory, seed, progress
+        As for `dtensor.tucker`.
+
+    Examples
+    --------
+    >>> import dtensor as dt
+    >>> x, _ = dt.synthetic.tucker((60, 50, 40), 3, noise=0.1)
+    >>> stream = dt.OnlineTucker(rank=3).partial_fit(x[:20, :30])
+    >>> model = stream.partial_fit(x[20:, :30], mode=0).partial_fit(x[:, 30:], mode=1).model
+    >>> model.shape, round(model.score(x), 2)
+    ((60, 50, 40), 0.1)
+    """
+
+    def __init__(
+        self,
+        rank: Any,
+        *,
+        method: Any = "auto",
+        nonnegative: Any = False,
+        spare: int | None = None,
+        memory: int | str | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> None:
+        _, self._settings = options.method(method, {"auto": None, "singleshot": Singleshot()})
+        if self._settings is not None and self._settings.fraction < 1:
+            raise ValueError("A stream reads all of each new block, so fraction must be 1.")
+        _check_rank(rank)
+        self._rank, self._nonnegative, self._progress = rank, nonnegative, progress
+        self._spare = None if spare is None else options.integer(spare, "spare", 0)
+        self._memory, self._seed = options.memory_bytes(memory), options.integer(seed, "seed", 0)
+        self._past: _Past | None = None
+        self._model: TuckerModel | None = None
+
+    def __repr__(self) -> str:
+        blocks = self._past.blocks if self._past else 0
+        return f"OnlineTucker(rank={self._rank}, shape={self.shape}, blocks={blocks})"
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """Of everything seen; `None` before the first block."""
+        return None if self._past is None else self._past.form.shape
+
+    @property
+    def model(self) -> TuckerModel:
+        """The model of everything seen. It has no `error`, but a `report.error_estimate`."""
+        if self._model is None:
+            with serial_blas():
+                self._model = self._fit_model()
+        return self._model
+
+    def partial_fit(self, block: Any, mode: Hashable = 0) -> Self:
+        """Add the first block, or new slices at the end of `mode`.
+
+        Parameters
+        ----------
+        block : array or path
+            Any input of `dtensor.tucker`, without missing values. It may be lazy and larger than
+            memory. In all other modes it must have the stream's present sizes.
+        mode : int or str
+            A mode, or its dimension name.
+
+        Raises
+        ------
+        ValueError
+            For a wrong shape, other labels, NaN or infinity. The stream is left as it was.
+        """
+        began, past = time.perf_counter(), self._past
+        block = open_path(block) if isinstance(block, str | os.PathLike) else block
+        if past and past.labels and is_labelled(block) and {*block.dims} == {*past.labels.dims}:
+            block = block.transpose(*past.labels.dims)
+        tensor, labels = as_blocked(block, self._memory), labels_of(block)
+        tensor.name = "online_tucker"
+        tensor.allow_single()
+        if past is None:
+            past = self._nothing(tensor, labels)
+        axis = _axis(mode, len(past.ranks), past.labels or labels)
+        if past.blocks:
+            _check_shape(past.form.shape, tensor.shape, axis)
+            labels = _joined(past.labels, labels, axis)
+
+        progress = None
+        if self._progress or (self._progress is None and interactive()):
+            progress = Progress("online", 0.0 if self._progress else 1.0)
+            tensor.meter.watcher = progress.reading
+        try:
+            form, missed = on_complete_data(
+                tensor, partial(self._update, past, tensor, axis), "A stream"
+            )
+        finally:
+            if progress is not None:
+                progress.close(finished=False)
+        norm = math.hypot(past.norm, math.sqrt(tensor.energy) / tensor.scale)
+        if not (math.isfinite(norm) and np.isfinite(form.core).all()):
+            raise ValueError("The block's values are too large, or too far from the stream's.")
+        self._model = None
+        self._past = replace(
+            past,
+            form=form,
+            labels=labels,
+            norm=norm,
+            missed=math.hypot(past.missed, missed),
+            single=bool(past.single and tensor.dtype == np.float32),
+            blocks=past.blocks + 1,
+            read=past.read + tensor.meter.passes * tensor.size,
+            seconds=past.seconds + time.perf_counter() - began,
+        )
+        return self
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        overwrite: bool = False,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the stream for `OnlineTucker.load`. Arguments and safety are as in `Model.save`."""
+        from dtensor.models import bundle, folder
+
+        past = self._begun()
+        arrays, metadata = pack(TuckerModel(*past.form, labels=past.labels))
+        fields = {
+            "past": {k: v for k, v in vars(past).items() if k not in ("form", "labels")},
+            "singleshot": self._settings and asdict(self._settings),
+            "options": {"spare": self._spare, "memory": self._memory, "seed": self._seed},
+        }
+        metadata["stream"] = encode(fields, arrays)
+        target = folder.Folder(path, storage_options)
+        bundle.write(target, KIND, arrays, metadata, overwrite=overwrite)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Read a saved stream. It carries on exactly as if it had never been saved."""
+        from dtensor.models import bundle, folder
+
+        arrays, metadata = bundle.read(folder.Folder(path, storage_options), KIND)
+        kept, fields = unpack(arrays, metadata), decode(metadata["stream"], arrays)
+        assert isinstance(kept, TuckerModel)
+        past = _Past(kept.form, kept.labels, **fields["past"])
+        method = Singleshot(**fields["singleshot"]) if fields["singleshot"] else "auto"
+        stream = cls(past.ranks, method=method, nonnegative=past.nonnegative, **fields["options"])
+        stream._past = past
+        return stream
+
+    def _begun(self) -> _Past:
+        if self._past is None:
+            raise ValueError("The stream has no data yet. Call partial_fit first.")
+        return self._past
+
+    def _nothing(self, tensor: BlockedTensor, labels: Labels | None) -> _Past:
+        """The past before the first block, which tells what the options mean."""
+        dims = labels.dims if labels else None
+        ranks = options.tucker_ranks(self._rank, [np.iinfo(np.int64).max] * tensor.ndim, dims)
+        if self._settings is not None and growth.capped(ranks, tensor.shape) != ranks:
+            raise ValueError(
+                f'With method="singleshot" the first block, of shape {tensor.shape}, must be at '
+                f'least as large as the rank, {tuple(ranks)}. Method "auto" can start from less.'
+            )
+        nonnegative = options.modes(self._nonnegative, "nonnegative", tensor.ndim, dims)
+        return _Past(Tucker(np.empty(()), []), labels, ranks, nonnegative)
+
+    def _update(self, past: _Past, tensor: BlockedTensor, mode: int) -> tuple[Tucker, float]:
+        """The next form, and its distance to the block joined to the last form."""
+        if tensor.size <= min(_SMALL, tensor.budget.room // 16) and not tensor.source.resident:
+            tensor.load()
+        seed = int(np.random.SeedSequence([self._seed, past.blocks]).generate_state(1)[0])
+        if self._settings is None:
+            order = len(compressed(past.ranks))
+            usual = 10 if order < 4 else 5 if order == 4 else 2
+            spare = usual if self._spare is None else self._spare
+            if past.blocks:
+                return growth.absorb(past.form, tensor, mode, past.ranks, spare, seed)
+            return growth.summary(tensor, past.ranks, spare, seed)
+        problem = TuckerProblem(past.ranks, seed, nonnegative=past.nonnegative)
+        solver = Exact(tensor, problem, self._settings)
+        if past.blocks:
+            return growth.singleshot_online(past.form, solver, mode)
+        state = iterate(solver, solver.tol, solver.max_sweeps)
+        distance = state.error * math.sqrt(tensor.energy) / tensor.scale
+        return state.form.times(1 / tensor.scale), distance
+
+    def _fit_model(self) -> TuckerModel:
+        past = self._begun()
+        norm = past.norm or 1.0
+        form, estimate = past.form.times(1 / norm), past.missed / norm
+        if self._settings is None:
+            form, estimate = growth.truncated(form, estimate, past.ranks, past.nonnegative)
+        else:
+            form = orthonormalized(form, past.nonnegative)
+        report = Report(
+            method="online" if self._settings is None else "singleshot-online",
+            stop_reason="converged",
+            history=(estimate,),
+            passes=round(past.read / math.prod(form.shape), 9),
+            seconds=past.seconds,
+            error_estimate=estimate,
+        )
+        model = from_form(
+            form.times(norm),
+            dtype=np.float32 if past.single else np.float64,
+            error=None,
+            report=report,
+            labels=past.labels,
+            orthonormal=not past.nonnegative,
+        )
+        assert isinstance(model, TuckerModel)
+        return model
+
+
+def _check_rank(rank: Any) -> None:
+    """What can be checked before a block has shown the number and names of the modes."""
+    dims = tuple(rank) if isinstance(rank, Mapping) else None
+    order = len(rank) if dims or np.ndim(rank) else 1
+    options.tucker_ranks(rank, [np.iinfo(np.int64).max] * order, dims)
+
+
+def _axis(mode: Hashable, order: int, labels: Labels | None) -> int:
+    if isinstance(mode, bool) or not isinstance(mode, int | np.integer | str):
+        raise TypeError(f"mode must be one mode's number or name, not {mode!r}.")
+    return options.modes(mode, "mode", order, labels.dims if labels else None)[0]
+
+
+def _check_shape(shape: tuple[int, ...], block: tuple[int, ...], mode: int) -> None:
+    others = [n for m, n in enumerate(shape) if m != mode]
+    if len(block) != len(shape) or [n for m, n in enumerate(block) if m != mode] != others:
+        needed = ", ".join("any" if m == mode else str(n) for m, n in enumerate(shape))
+        raise ValueError(
+            f"The block has shape {block}, but to extend mode {mode} of a stream of shape {shape} "
+            f"it needs ({needed})."
+        )
+
+
+def _joined(old: Labels | None, new: Labels | None, mode: int) -> Labels | None:
+    """The stream's labels after a block. Coordinates along `mode` that the block lacks go."""
+    if old is None:
+        return None
+    if new is not None and new.dims != old.dims:
+        raise ValueError(f"The block has dimensions {new.dims}, but the stream has {old.dims}.")
+    dim, coords = old.dims[mode], {}
+    for name, past in old.coords.items():
+        fresh = None if new is None else new.coords.get(name)
+        if dim not in past.dims:
+            indexes = fresh is not None and len(past.dims) == 1
+            if indexes and not _same(past.values, fresh.values):  # type: ignore[union-attr]
+                raise ValueError(
+                    f"The block's coordinate {name!r} differs from the stream's. Align the block "
+                    "with stream.model.to_xarray() first."
+                )
+            coords[name] = past
+        elif fresh is not None and fresh.dims == past.dims:
+            values = np.concatenate([past.values, fresh.values], past.dims.index(dim))
+            coords[name] = past._replace(values=values)
+    levels = {d: names for d, names in old.levels.items() if set(names) <= set(coords)}
+    return replace(old, coords=coords, levels=levels)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))

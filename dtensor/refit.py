@@ -1,0 +1,57 @@
+"""Fitting part of a model to new data, outside the loop of sweeps."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, Rescaled, as_blocked, serial_blas
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.reading import GapFound
+from dtensor.models import Report, TuckerModel, labels_of
+from dtensor.solvers.driver import State, assess
+from dtensor.solvers.tucker.nonnegative import best_core
+
+T = TypeVar("T")
+
+
+def on_complete_data(tensor: BlockedTensor, job: Callable[[], T], name: str) -> T:
+    """Run a job that reads `tensor` and cannot handle gaps; again, if a read rescales it."""
+    if tensor.has_gaps:
+        raise ValueError(f"{name} needs complete data, but the tensor has missing entries.")
+    with serial_blas():
+        while True:
+            try:
+                return job()
+            except Rescaled:
+                continue
+            except GapFound as gap:
+                raise ValueError(f"{name} needs complete data. {gap}") from None
+
+
+def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:
+    """See `TuckerModel.refit_core`."""
+    if not isinstance(nonnegative, bool | np.bool_):
+        raise TypeError(f"nonnegative must be True or False, not {nonnegative!r}.")
+    began, x = time.perf_counter(), model._in_mode_order(x)
+    tensor = as_blocked(x)
+    model._check_shape(tensor.shape)
+    factors = [None if f is None else f.astype(np.float64) for f in model.factors]
+
+    def solve() -> State:
+        core, explained = best_core(tensor, factors, nonnegative)
+        return assess(tensor, Tucker(core, factors), explained)
+
+    state = on_complete_data(tensor, solve, "refit_core")
+    core = state.form.core / tensor.scale
+    single = model.dtype == tensor.dtype == np.float32
+    dtype = np.float32 if single and np.abs(core).max() < np.finfo(np.float32).max else np.float64
+    seconds = time.perf_counter() - began
+    return TuckerModel(
+        core.astype(dtype),
+        [None if f is None else f.astype(dtype) for f in factors],
+        error=state.error,
+        report=Report("refit-core", "converged", (state.error,), tensor.meter.passes, seconds),
+        labels=labels_of(x) or model.labels,
+    )

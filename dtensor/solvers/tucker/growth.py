@@ -1,0 +1,169 @@
+"""Updating a Tucker model with new slices along one mode, without the slices that it came from.
+
+Models and distances here are in the data's own units, since each block has its own scale.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, energy, project, unfold, without
+from dtensor.kernels.subspaces import orthonormal, outside
+from dtensor.solvers.driver import iterate, uncertainty
+from dtensor.solvers.tucker.blocks import Block, factor_target, gram_matrices, hessian_matrices
+from dtensor.solvers.tucker.nonnegative import fit_compressed
+from dtensor.solvers.tucker.singleshot import INNER_STEPS, Exact
+from dtensor.solvers.tucker.steps import line_search
+from dtensor.solvers.tucker.subspace import PROBES, SubspaceIteration
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    best_rotations,
+    corner,
+    dropped_energy,
+    narrow,
+    rotate,
+)
+
+_MOST_PASSES = 8  # to find a block's own subspaces
+_SWEEPS = {"sketch": 2, "random": 20}  # of the paper's update; each one forgets more
+_SETTLED = 1e-3
+_HARMLESS = 1e-2  # of the squared distance
+
+
+def summary(tensor: BlockedTensor, ranks: Ranks, spare: int, seed: int) -> tuple[Tucker, float]:
+    """An orthonormal model with `spare` more columns than `ranks`, and its distance."""
+    solver = SubspaceIteration(tensor, capped(ranks, tensor.shape), seed, spare=max(spare, PROBES))
+    state = iterate(solver, solver.tol, _MOST_PASSES)
+    wide = corner(state.carry["wide"], [r and r + spare for r in ranks])
+    missed = max(state.error**2 * tensor.energy - dropped_energy(wide.core, ranks), 0.0)
+    return wide.times(1 / tensor.scale), math.sqrt(missed) / tensor.scale
+
+
+def absorb(
+    past: Tucker, tensor: BlockedTensor, mode: int, ranks: Ranks, spare: int, seed: int
+) -> tuple[Tucker, float]:
+    """The `summary` of [past; tensor], joined along `mode`. `past` is itself a summary.
+
+    The past lies in its own subspaces, and the block nearly so in the block's. In a basis of
+    both, the joined tensor is a small core, which is then truncated. The distance is to that
+    joined tensor.
+    """
+    widths = [r and r + spare for r in ranks]
+    new, missed = summary(tensor, ranks, (spare + 1) // 2, seed)
+    bases = [
+        None if u is None else v if m == mode else _joint_basis(u, v)
+        for m, (u, v) in enumerate(zip(past.factors, new.factors))
+    ]
+    sizes = [n if b is None else b.shape[1] for n, b in zip(tensor.shape, bases)]
+    held = past.core.shape[mode]
+    sizes[mode] += held
+    tensor.budget.require(8 * math.prod(sizes), "the joined core")
+    if (
+        _unseen(corner(past, ranks), new, mode) * tensor.energy
+        <= _HARMLESS * (missed * tensor.scale) ** 2
+    ):
+        block = project(
+            new.core, [None if v is None else v.T @ b for v, b in zip(new.factors, bases)]
+        )
+    else:  # reading the block again keeps what is faint in it, but lies in the stream's subspaces
+        block = tensor.project(bases).astype(np.float64, copy=False)
+        rest = max(tensor.energy - energy(block), uncertainty(tensor) * tensor.energy)
+        missed = min(missed, math.sqrt(rest) / tensor.scale)
+        block = block / tensor.scale
+
+    core = np.zeros(sizes)
+    core[tuple(map(slice, past.core.shape))] = past.core
+    np.moveaxis(core, mode, 0)[held:] = np.moveaxis(block, mode, 0)
+    scale = float(np.abs(core).max()) or 1.0  # the past may be far larger than the block
+    core /= scale
+    widths = capped(widths, sizes)
+    rotations = best_rotations(core, widths, np.inf)
+    core = project(core, rotations)
+    factors: list[Any] = []
+    for m, (basis, rotation) in enumerate(zip(bases, narrow(rotations, widths))):
+        if basis is None or rotation is None:
+            factors.append(None)
+        elif m == mode:
+            factors.append(np.vstack([past.factors[m] @ rotation[:held], basis @ rotation[held:]]))
+        else:
+            factors.append(basis @ rotation)
+    wide = Tucker(core[tuple(map(slice, widths))] * scale, factors)
+    return wide, math.hypot(missed, math.sqrt(dropped_energy(core, widths)) * scale)
+
+
+def _unseen(past: Tucker, new: Tucker, mode: int) -> float:
+    """The share of a tensor like `past` that lies outside the subspaces of `new`, `mode` apart."""
+    core = past.core / (float(np.abs(past.core).max()) or 1.0)
+    pairs = enumerate(zip(without(past.factors, mode), new.factors))
+    return sum(
+        float(np.square(outside(u, v)).sum(axis=0) @ np.square(unfold(core, m)).sum(axis=1))
+        for m, (u, v) in pairs
+        if u is not None and v is not None
+    ) / (energy(core) or 1.0)
+
+
+def _joint_basis(old: Array, new: Any) -> Array:
+    """`old`, then orthonormal columns for what else `new` spans."""
+    basis = orthonormal(np.hstack([old, new]))
+    basis[:, : old.shape[1]] = old
+    return basis
+
+
+def capped(ranks: Ranks, shape: Sequence[int]) -> list[int | None]:
+    return [r and min(r, n) for r, n in zip(ranks, shape)]
+
+
+def truncated(
+    wide: Tucker, missed: float, ranks: Ranks, nonnegative: Sequence[int]
+) -> tuple[Tucker, float]:
+    """The best model of `ranks` for a summary, and its distance to the data.
+
+    The data's norm must be about 1, and the summary is at `missed` from it.
+    """
+    ranks = capped(ranks, wide.core.shape)
+    wide = rotate(wide, best_rotations(wide.core, ranks, 1e-6 * missed**2))
+    if nonnegative:
+        model, squared = fit_compressed(wide, ranks, nonnegative, missed**2, _SETTLED)
+        return model, math.sqrt(squared)
+    return corner(wide, ranks), math.sqrt(missed**2 + dropped_energy(wide.core, ranks))
+
+
+def singleshot_online(past: Tucker, solver: Exact, mode: int) -> tuple[Tucker, float]:
+    """Section 3.1: append rows to one factor, and take gradients from the new slices alone.
+
+    The slices are the solver's tensor. Returns the model and its distance to [past; slices].
+    """
+    tensor = solver.tensor
+    past = past.times(tensor.scale)
+    core, factors, old = past.core, list(past.factors), past.factors[mode]
+    if old is None:
+        shape = [*core.shape[:mode], tensor.shape[mode], *core.shape[mode + 1 :]]
+        core = np.concatenate([core, np.zeros(shape)], mode)
+    else:
+        rows = np.zeros((tensor.shape[mode], old.shape[1]))
+        if solver.settings.start == "random":
+            rows = solver.draw(mode, rows.shape) * np.sqrt(np.mean(old**2))
+        else:
+            target = factor_target(tensor.project(without(factors, mode)), core, mode)
+            block = Block(mode, rows, target, hessian_matrices(core, gram_matrices(factors), mode))
+            rows = line_search(block, 20 * old.shape[1], solver.is_constrained(mode))
+        factors[mode] = np.vstack([old, rows])
+    model, fresh, last = Tucker(core, factors), slice(past.shape[mode], None), math.inf
+    for _ in range(_SWEEPS[solver.settings.start]):
+        model, explained, _ = solver.sampled_sweep(tensor, model, mode, fresh, INNER_STEPS)
+        distance = max(tensor.energy - explained, 0.0)
+        if abs(last - distance) <= 2 * _SETTLED * distance + uncertainty(tensor) * tensor.energy:
+            break
+        last = distance
+    kept = model.cut(tuple(slice(n) for n in past.shape))
+    forgotten = _inner(past, past) - 2 * _inner(past, kept) + _inner(kept, kept)
+    return model.times(1 / tensor.scale), math.sqrt(distance + max(forgotten, 0)) / tensor.scale
+
+
+def _inner(a: Tucker, b: Tucker) -> float:
+    cosines = [None if f is None else f.T @ g for f, g in zip(a.factors, b.factors)]
+    return float(np.vdot(project(a.core, cosines), b.core))

@@ -1,0 +1,317 @@
+"""Singleshot (Traoré, Berar and Rakotomamonjy, 2019): block gradient descent over subtensors."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dtensor import options
+from dtensor.blocked import BlockedTensor, OutOfPasses
+from dtensor.blocked.slices import Slices, slabs, widest_choice
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, energy, project, without
+from dtensor.solvers.driver import Solver, State
+from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.tucker.blocks import (
+    Block,
+    Update,
+    constrained,
+    exact_sweep,
+    factor_target,
+    gram_matrices,
+    hessian_matrices,
+    orthonormalized,
+    scored,
+    sweep_blocks,
+)
+from dtensor.solvers.tucker.nonnegative import given_start, known_error, sketched_start
+from dtensor.solvers.tucker.steps import cubic_step, follow, line_search
+from dtensor.solvers.tucker.truncation import compressed
+
+INNER_STEPS = 10
+_SKETCH_PASSES = 3  # the fewest that find an event which the first sample missed
+_SLABS_PER_DRAW = 8  # more and thinner ones would only make more tasks
+_DIVERGED = 1e8  # times the data's squared norm
+_START, _DRAW = range(2)  # independent random streams
+
+
+@dataclass(frozen=True)
+class Singleshot:
+    """Settings of Singleshot, for the `method` of `dtensor.tucker` or `dtensor.OnlineTucker`.
+
+    Parameters
+    ----------
+    fraction : float
+        The share of the slices that a sweep reads. Below 1 this is the inexact variant.
+    mode : int, optional
+        The mode whose slices are sampled, in whole chunks. By default, the one with most chunks.
+    step : "line-search", "paper" or float
+        Exact line search, the paper's equations (3) to (5), or a fixed step.
+    inner_steps : int, optional
+        Steps on each block per read. By default 10, but 1 in the inexact variant's sampled sweeps.
+    start : {"sketch", "random"}
+        Where to begin, unless the fit has an `init`.
+    damped : bool
+        Whether a line search on sampled gradients takes its curvature from all slices, which
+        reads nothing and keeps it from overfitting the sample.
+    closing_sweeps : int
+        The most exact sweeps that end an inexact fit.
+    delta, lam, gamma
+        The paper's (δ₁, δ₂), λ and γ, for ``step="paper"``.
+
+    Examples
+    --------
+    >>> import dtensor as dt
+    >>> x, _ = dt.synthetic.tucker((100, 50, 40), 3, noise=0.1, chunks=(10, 50, 40))
+    >>> round(dt.tucker(x, 3, method=dt.Singleshot(fraction=0.2)).error, 2)
+    0.1
+    """
+
+    fraction: float = 1.0
+    mode: int | None = None
+    step: str | float = "line-search"
+    inner_steps: int | None = None
+    start: str = "sketch"
+    damped: bool = True
+    closing_sweeps: int = 2
+    delta: tuple[float, float] = (0.0, math.inf)
+    lam: float = 1e-3
+    gamma: float = 1.1
+
+    def __post_init__(self) -> None:
+        if not 0 < options.number(self.fraction, "fraction") <= 1:
+            raise ValueError(f"fraction must be above 0 and at most 1, not {self.fraction}.")
+        if self.mode is not None:
+            options.integer(self.mode, "mode", -np.iinfo(np.int32).max)
+        if self.step not in ("line-search", "paper") and (
+            isinstance(self.step, str) or options.number(self.step, "step") == 0
+        ):
+            raise ValueError(
+                f'step must be "line-search", "paper" or a positive number, not {self.step!r}.'
+            )
+        if self.inner_steps is not None:
+            options.integer(self.inner_steps, "inner_steps")
+        if self.start not in ("sketch", "random"):
+            raise ValueError(f'start must be "sketch" or "random", not {self.start!r}.')
+        options.integer(self.closing_sweeps, "closing_sweeps", 0)
+        if np.shape(self.delta) != (2,) or not 0 <= self.delta[0] < self.delta[1]:
+            raise ValueError(f"delta must be a pair with 0 ≤ δ₁ < δ₂, not {self.delta!r}.")
+        if options.number(self.lam, "lam") == 0 or options.number(self.gamma, "gamma") <= 1:
+            raise ValueError(f"Need lam > 0 and gamma > 1, not {self.lam} and {self.gamma}.")
+
+    @property
+    def name(self) -> str:
+        return "singleshot" if self.fraction == 1 else "singleshot-inexact"
+
+    def solver(self, tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
+        if problem.max_error is not None:
+            raise ValueError(f'method={self.name!r} needs a rank. For max_error, use "auto".')
+        return (Exact if self.fraction == 1 else Inexact)(tensor, problem, self)
+
+
+METHODS = {"singleshot": Singleshot(), "singleshot-inexact": Singleshot(fraction=0.2)}
+
+
+class Exact(Solver):
+    """A sweep is two passes. States carry `iterate`, the model as the steps left it."""
+
+    tol = 1e-4
+    max_sweeps = 200
+
+    def __init__(self, tensor: BlockedTensor, problem: TuckerProblem, settings: Singleshot) -> None:
+        super().__init__(tensor, problem.seed)
+        self.problem, self.settings = problem, settings
+        self.orthonormal = not problem.nonnegative
+        self.last_mode = compressed(problem.ranks)[-1]
+
+    def sweep(self, state: State | None, number: int) -> State:
+        if state is None:
+            state = self.start()
+            if math.isfinite(state.error) and not self.tensor.meter.allows(2):
+                return replace(state, change=math.inf)
+        return self.advance(state, number)
+
+    def advance(self, state: State, number: int) -> State:
+        return self.exact_sweep(state)
+
+    def start(self) -> State:
+        tensor, problem = self.tensor, self.problem
+        if problem.init is not None:
+            return given_start(tensor, problem)
+        if self.settings.start == "sketch":
+            return sketched_start(tensor, problem, 1e-3, _SKETCH_PASSES)
+        shape = [r or n for r, n in zip(problem.ranks, tensor.shape)]
+        drawn: list[Any] = [
+            r and self.draw(m, (tensor.shape[m], r)) for m, r in enumerate(problem.ranks)
+        ]
+        factors = [f if f is None else f / np.linalg.norm(f, axis=0) for f in drawn]
+        core = self.draw(None, shape)
+        core *= math.sqrt(tensor.energy / np.vdot(core, project(core, gram_matrices(factors))))
+        return State(Tucker(core, factors), math.inf, exact=False)
+
+    def draw(self, mode: int | None, shape: Any) -> Any:
+        """Gaussian entries for a block, without their signs if it is non-negative."""
+        values = self.rng(_START, 0 if mode is None else mode + 1).standard_normal(shape)
+        return np.abs(values) if self.is_constrained(mode) else values
+
+    def is_constrained(self, mode: int | None) -> bool:
+        return constrained(mode, self.problem.nonnegative, self.tensor.ndim)
+
+    def exact_sweep(self, state: State) -> State:
+        steps = self.settings.inner_steps or INNER_STEPS
+        # Orthonormal factors make the steps better conditioned, but are not the paper's.
+        literal = self.settings.step != "line-search" or steps == 1
+        model = state.carry.get("iterate", state.form) if literal else state.form
+
+        def update(block: Block, model: Tucker) -> Array:
+            return self.descend(block, steps)
+
+        return exact_sweep(self.tensor, model, update, known_error(state), self.problem.nonnegative)
+
+    def finish(self, state: State) -> State:
+        return scored(self.tensor, state)
+
+    def descend(self, block: Block, steps: int) -> Array:
+        step, nonnegative = self.settings.step, self.is_constrained(block.mode)
+        if step == "line-search":
+            return line_search(block, steps, nonnegative)
+        low, high = (delta / math.sqrt(self.max_sweeps) for delta in self.settings.delta)
+        if step != "paper":
+            low = high = float(step)  # a fixed step is the only one on its interval
+        rule = partial(cubic_step, low=low, high=high)
+        with np.errstate(all="ignore"):
+            return self.checked(block, follow(block, rule, steps, nonnegative))
+
+    def checked(self, block: Block, value: Array) -> Array:
+        """Stop while the numbers are finite if the model has grown far beyond the data."""
+        if not -block.explained(value) <= _DIVERGED * self.tensor.energy:
+            raise ValueError(
+                f"Singleshot diverged with step={self.settings.step!r}, which is too long for "
+                'this data. Shorten it, or use step="line-search".'
+            )
+        return value
+
+    def sampled_sweep(
+        self,
+        data: Any,
+        whole: Tucker,
+        mode: int,
+        rows: Any,
+        steps: int,
+        last_step: Update | None = None,
+    ) -> tuple[Tucker, float, tuple[float, ...]]:
+        """A sweep on `data`, the slices `rows` of `mode`. That factor's other rows stay.
+
+        `steps` is the default for the inner steps.
+        Returns the model, what it explained of those slices before, and the gradients' norms.
+        """
+        settings, norms, seen = self.settings, [], []
+        factor = whole.factors[mode]
+
+        def merged(part: Tucker) -> Tucker:
+            core, factors = part.core, list(part.factors)
+            if factor is None:
+                core = whole.core.copy()
+                np.moveaxis(core, mode, 0)[rows] = np.moveaxis(part.core, mode, 0)
+            else:
+                factors[mode] = updated = factor.copy()
+                updated[rows] = part.factors[mode]
+            return Tucker(core, factors)
+
+        def update(block: Block, part: Tucker) -> Array:
+            gradient = block.gradient
+            norms.append(math.sqrt(energy(gradient)))
+            if block.mode is None:
+                seen.append(block.explained(block.value))
+            if last_step is not None and block.mode == self.last_mode:
+                return last_step(block, merged(part))
+            if settings.damped and settings.step == "line-search" and block.mode != mode:
+                # As if the other slices were read too, and matched the model exactly.
+                core, factors = merged(part)
+                matrices = hessian_matrices(core, gram_matrices(factors), block.mode)
+                block = block._replace(matrices=matrices)
+                block = block._replace(target=block.hessian(block.value) - gradient)
+            return self.descend(block, settings.inner_steps or steps)
+
+        box = tuple(rows if m == mode else slice(None) for m in range(self.tensor.ndim))
+        model = merged(sweep_blocks(data, whole.cut(box), update)[0])
+        return model, seen[0], tuple(norms)
+
+
+class Inexact(Exact):
+    """Sweeps read a share of the slices. An epoch is the few sweeps that read each slice once.
+
+    States also carry `sums`, this epoch's squared distance and norm so far, and `last`, the error
+    that the previous epoch met.
+    """
+
+    tol = 1e-3
+    max_sweeps = 500
+
+    def __init__(self, tensor: BlockedTensor, problem: TuckerProblem, settings: Singleshot) -> None:
+        super().__init__(tensor, problem, settings)
+        chosen = options.modes(settings.mode, "mode", tensor.ndim, None)
+        self.mode = chosen[0] if chosen else widest_choice(tensor)
+        self.slabs = slabs(tensor, self.mode, math.ceil(_SLABS_PER_DRAW / settings.fraction))
+        count = max(1, math.floor(settings.fraction * len(self.slabs) + 1e-9))
+        self.epoch = math.ceil(len(self.slabs) / count)
+
+    def advance(self, state: State, number: int) -> State:
+        tensor, settings = self.tensor, self.settings
+        epoch, turn = divmod(number, self.epoch)
+        order = self.rng(_DRAW, epoch).permutation(len(self.slabs))
+        drawn = np.sort(np.array_split(order, self.epoch)[turn])
+        data = Slices(tensor, self.mode, [self.slabs[i] for i in drawn])
+        if number and not tensor.meter.allows(2 * data.share + 2 * min(settings.closing_sweeps, 1)):
+            raise OutOfPasses  # what is left is kept for the close
+        model = state.carry.get("iterate", state.form)
+        last_step = None
+        if settings.step == "paper":
+            before = tensor.error(model) ** 2 * tensor.energy / 2
+            last_step = partial(self.equation_3, before, data.rows)
+        model, explained, norms = self.sampled_sweep(
+            data, model, self.mode, data.rows, 1, last_step
+        )
+
+        sums = (turn and state.carry.get("sums")) or [0.0, 0.0]
+        sums = [sums[0] + max(data.energy - explained, 0), sums[1] + data.energy]
+        error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
+        last, change = state.carry.get("last", state.error), math.inf
+        if turn == self.epoch - 1:  # only whole epochs have seen the same slices
+            last, change = error, 1 - error / last if last else 0.0
+        return State(
+            orthonormalized(model, self.problem.nonnegative),
+            error,
+            exact=False,
+            change=change if settings.step == "line-search" else abs(change),
+            carry={"iterate": model, "sums": sums, "last": last},
+            record={"gradient_norms": norms, "share": data.share},
+        )
+
+    def equation_3(self, before: float, rows: Array, block: Block, model: Tucker) -> Array:
+        """The last factor's step, if f was `before` at the sweep's start. It reads every slice."""
+        (core, factors), mode, lam = model, self.last_mode, self.settings.lam
+        target = factor_target(self.tensor.project(without(factors, mode)), core, mode)
+        matrices = hessian_matrices(core, gram_matrices(factors), mode)
+        full = Block(mode, np.asarray(factors[mode]), target, matrices)
+        where = rows if mode == self.mode else slice(None)
+        direction = np.zeros_like(full.value)
+        direction[where] = block.gradient / len(rows)
+        now = (self.tensor.energy - full.explained(full.value)) / 2
+        slope = float(np.vdot(full.gradient, direction))
+        curvature = float(np.vdot(direction, full.hessian(direction)))
+        high = self.max_sweeps**-self.settings.gamma
+        step = cubic_step(lam * slope, lam * curvature, high / 4, high, lam * now - before + now)
+        value = block.value - step * direction[where]
+        return self.checked(block, np.maximum(value, 0) if self.is_constrained(mode) else value)
+
+    def finish(self, state: State) -> State:
+        """Exact sweeps mend what the samples left, and give the true error."""
+        for _ in range(self.settings.closing_sweeps):
+            if self.tensor.meter.allows(2):
+                state = self.exact_sweep(state)
+                if (state.change or 0) < self.tol:
+                    break
+        return scored(self.tensor, state)
