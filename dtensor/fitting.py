@@ -181,6 +181,8 @@ class Fit:
             passes=round(self.tensor.meter.passes, 9),
             seconds=time.perf_counter() - self.began,
             error_estimate=None if exact else state.error,
+            norm=math.sqrt(solver.tensor.energy) / solver.tensor.scale if solver.projects else None,
+            projection=solver.projects and state.exact,
             details={name: tuple(record.get(name) for record in run.records) for name in names},
         )
         return from_form(

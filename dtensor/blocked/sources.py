@@ -99,7 +99,9 @@ class SparseInMemory(Source):
     @cached_property
     def edges(self) -> list[Array]:
         first = self.entries.coords[0]
-        marks = first[np.arange(_SPARSE_RUNS) * len(first) // _SPARSE_RUNS] if len(first) else []
+        marks: Any = (
+            first[np.arange(_SPARSE_RUNS) * len(first) // _SPARSE_RUNS] if len(first) else []
+        )
         cuts = np.unique(np.array([0, *marks[1:], self.shape[0]], np.int64))
         return [cuts, *(np.array([0, n]) for n in self.shape[1:])]
 

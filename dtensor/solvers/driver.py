@@ -39,6 +39,8 @@ class Solver:
     """The defaults that suit this method."""
     orthonormal = True
     """Whether its Tucker factors are."""
+    projects = False
+    """Whether its Tucker core is the tensor contracted with the factors."""
     direct = False
     """Whether the first sweep is the whole method."""
 

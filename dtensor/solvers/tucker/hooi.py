@@ -18,6 +18,8 @@ _EXACT_SVD = 1024  # the shorter side of an unfolding up to which its SVD is che
 class Hooi(Solver):
     """Each factor in turn becomes the best for the others. A sweep is two passes."""
 
+    projects = True
+
     def __init__(self, tensor: BlockedTensor, start: Solver | Factors, seed: int) -> None:
         """`start` is the first factors, or a solver whose result they are."""
         super().__init__(tensor, seed)

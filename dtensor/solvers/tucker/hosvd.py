@@ -19,7 +19,7 @@ class Hosvd(Solver):
     instead, as in the classical HOSVD. The same error bound holds.
     """
 
-    direct = True
+    direct = projects = True
 
     def __init__(
         self, tensor: BlockedTensor, ranks: Ranks, seed: int, max_error: float | None = None

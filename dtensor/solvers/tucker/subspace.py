@@ -46,6 +46,7 @@ class SubspaceIteration(Solver):
 
     tol = 3e-3
     max_sweeps = 200
+    projects = True
 
     def __init__(
         self,
