@@ -1,0 +1,61 @@
+"""Leaving a local minimum, by exchanging an idle component for one that the model lacks.
+
+A sample of chunks can miss a localised component, and the column meant for it then settles on
+noise. The residual's fibres through one of its large entries show what is lacking: for a residual
+of rank one, their outer product is that residual (cross approximation).
+"""
+
+import math
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, sketching
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array
+from dtensor.solvers.cp.als import normalized
+from dtensor.solvers.cp.probe import Probe, terms
+from dtensor.solvers.cp.updates import pseudo_inverse
+
+_PIVOTS = 8
+_CLEAR = 0.03  # of the squared residual, that a new component must explain
+
+
+def exchanged(
+    tensor: BlockedTensor, model: Kruskal, probe: Probe, rng: np.random.Generator
+) -> Kruskal | None:
+    """The model with its most idle component replaced, if the probe shows a clear lack."""
+    rank = len(model.weights)
+    step = math.ceil(32 * len(probe.values) * (rank + _PIVOTS) / tensor.budget.room)
+    positions, values = [i[::step] for i in probe.positions], probe.values[::step]
+    design = terms(model.factors, positions)
+    residual = values - design @ model.weights
+    if not residual.any():
+        return None
+    pivots = rng.choice(len(values), _PIVOTS, p=residual**2 / (residual @ residual))
+    crosses = _crosses(tensor, model, [i[pivots] for i in positions])
+    offers = terms(crosses, positions)
+    offers[pivots] = 0  # each fits its own pivot, whatever it is worth elsewhere
+    gains = (residual @ offers) ** 2 / np.vecdot(offers.T, offers.T).clip(1e-300)
+    best = np.argmax(gains)
+    if gains[best] < _CLEAR * (residual @ residual):
+        return None
+
+    design = np.column_stack([design, offers[:, best]])
+    gram, rhs = design.T @ design, design.T @ values
+    inverse = pseudo_inverse(gram)
+    idle = np.argmin((inverse @ rhs)[:rank] ** 2 / inverse.diagonal()[:rank].clip(1e-300))
+    kept = np.delete(np.arange(rank + 1), idle)
+    factors = [np.column_stack([f, c[:, best]])[:, kept] for f, c in zip(model.factors, crosses)]
+    weights = pseudo_inverse(gram[np.ix_(kept, kept)]) @ rhs[kept]
+    return normalized([factors[0] * weights, *factors[1:]])
+
+
+def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> list[Array]:
+    """The residual's fibres through each pivot, with unit norm, as the columns of factors."""
+    crosses = []
+    for mode, factor in enumerate(model.factors):
+        index = pivots[:mode] + pivots[mode + 1 :]
+        rows = terms([f for m, f in enumerate(model.factors) if m != mode], index)
+        fibres = sketching.sampled_mttkrp(tensor, mode, index, np.eye(_PIVOTS))
+        crosses.append(fibres - factor @ (rows * model.weights).T)
+    return list(normalized(crosses).factors)

@@ -1,0 +1,196 @@
+"""Proximal sketched ALS (Gittens, Aggour and Yener, 2020)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dtensor import options
+from dtensor.blocked import BlockedTensor, OutOfPasses
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array
+from dtensor.solvers.cp.als import als_sweep, exact_equations, is_random
+from dtensor.solvers.cp.probe import Probe, read_probe
+from dtensor.solvers.cp.rates import PROJECTIONS, default_rates, sketch_size
+from dtensor.solvers.cp.sketches import SKETCHES, sketched_equations
+from dtensor.solvers.cp.starts import from_starts
+from dtensor.solvers.cp.updates import least_squares
+from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
+from dtensor.solvers.problem import CpProblem
+
+_PATIENCE = 20  # sweeps over which a fixed rate must show progress
+PROBE, SKETCH, CHOICE = range(3)  # independent random streams
+Gauge = Callable[[Kruskal], float]
+
+
+def check_choice(value: Any, name: str, choices: Any) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_share(value: Any, name: str) -> float:
+    if not 0 < options.number(value, name) <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value}.")
+    return float(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sketching:
+    """The settings that `SketchedALS` and `MWU` share."""
+
+    sketch: str = "leverage"
+    regularization: str | None = "proximal"
+    strength: float = 1e-3
+
+    def __post_init__(self) -> None:
+        check_choice(self.sketch, "sketch", SKETCHES)
+        check_choice(self.regularization, "regularization", ("proximal", "tikhonov", None))
+        options.number(self.strength, "strength")
+
+    def solve(self, mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
+        """Equation (5). Columns have unit norm, so λ is relative to the diagonal of MᵀM."""
+        if self.regularization is not None:
+            gram = gram + self.strength * np.eye(len(gram))
+        if self.regularization == "proximal":
+            rhs = rhs + self.strength * factor
+        return least_squares(mode, gram, rhs, factor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SketchedALS(Sketching):
+    """Settings for CP by sketched ALS at one rate: ``dt.cp(x, 5, method=dt.SketchedALS(...))``.
+
+    On noisy data a fixed rate levels off above the optimum, by about `rank` / 2J per mode for J
+    fibres. `MWU` does not.
+
+    Parameters
+    ----------
+    rate : float, optional
+        The share of each mode's fibres that a sketch keeps; 1 is no sketch. By default the
+        highest of `MWU`'s below 1: about 1000 fibres per component, and at most a half.
+    sketch : {"leverage", "shrunk-leverage", "uniform", "srht", "gaussian", "countsketch"}
+        The first three sample chunks and then fibres, and leave other chunks unread. The last
+        three mix all fibres, so they read everything.
+    regularization : {"proximal", "tikhonov", None}
+        Adds λ‖A − A_old‖², λ‖A‖² or nothing to each least-squares problem.
+    strength : float
+        λ, relative to the diagonal of the problem's Gram matrix.
+
+    Examples
+    --------
+    >>> import dtensor as dt
+    >>> x, _ = dt.synthetic.cp((60, 50, 40), 3, noise=0.1)
+    >>> round(dt.cp(x, 3, method=dt.SketchedALS(sketch="uniform", rate=0.2)).error, 2)
+    0.1
+    """
+
+    name: ClassVar[str] = "sketched"
+    rate: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rate is not None:
+            check_share(self.rate, "rate")
+
+    def solver(self, tensor: BlockedTensor, problem: CpProblem) -> Solver:
+        rate = self.rate or default_rates(tensor.shape, problem.rank)[-2]
+        make = partial(FixedRate, tensor, self, problem.seed, rate=float(rate))
+        return from_starts(tensor, problem, make)
+
+
+class SketchedSolver(Solver):
+    """Sweeps at any rate, whose errors are sampled until the last."""
+
+    max_sweeps = 1000
+
+    def __init__(self, tensor: BlockedTensor, settings: Sketching, seed: int, start: Kruskal):
+        super().__init__(tensor, seed)
+        self.settings, self.start, self.rank = settings, start, len(start.weights)
+
+    def exact_sweep(self, model: Kruskal) -> State:
+        equations = partial(exact_equations, self.tensor)
+        model, gain, explained = als_sweep(model, equations, self.settings.solve, is_random(model))
+        state = assess(self.tensor, model, explained)
+        return replace(state, change=relative_gain(self.tensor, gain, state.error))
+
+    def sketched_sweep(self, model: Kruskal, rate: float, *key: int) -> Kruskal:
+        if not self.affords(rate):
+            raise OutOfPasses
+        rng = self.rng(SKETCH, *key)
+        equations = partial(sketched_equations, self.tensor, self.settings.sketch, rate, rng)
+        return als_sweep(model, equations, self.settings.solve, is_random(model))[0]
+
+    def affords(self, rate: float) -> bool:
+        """Whether `max_passes` allows a sweep and, unless it is very low, the final error."""
+        tensor = self.tensor
+        if tensor.meter.limit == math.inf or rate == 1:
+            return tensor.meter.allows(2)
+        share = float(tensor.ndim)
+        if self.settings.sketch not in PROJECTIONS:
+            share = sum(sketch_size(tensor, m, self.rank, rate).share for m in range(tensor.ndim))
+        return tensor.meter.allows(share + (tensor.meter.limit >= share + 2))
+
+    def gauge(self, carry: dict[str, Any], share: float) -> Gauge:
+        """The error on the probe in `carry`, which the first call reads from `share` of the chunks.
+
+        A probe would miss the nonzeros of a sparse tensor, so there it is the true error.
+        """
+        tensor, meter = self.tensor, self.tensor.meter
+        if tensor.is_sparse:
+            return tensor.error
+        if "values" not in carry:
+            most = (meter.limit - meter.passes) / 8
+            carry |= read_probe(tensor, share, most, self.rng(PROBE))._asdict()
+        return Probe(carry["positions"], carry["values"]).error
+
+    def finish(self, state: State) -> State:
+        """The true error. The pass that it takes also solves the longest mode exactly."""
+        tensor = self.tensor
+        if state.exact or not tensor.meter.allows(1):
+            return state
+        if not can_subtract(tensor, state.error**2 / 4):
+            return replace(state, error=tensor.error(state.form), exact=True)
+
+        equations = partial(exact_equations, tensor, modes=[int(np.argmax(tensor.shape))])
+        model, _, explained = als_sweep(state.form, equations, self.settings.solve)
+        return assess(tensor, model, explained, change=state.change, carry=state.carry)
+
+
+class FixedRate(SketchedSolver):
+    """Stops when the sampled error has levelled off, and returns the best model that it saw."""
+
+    def __init__(
+        self, tensor: BlockedTensor, settings: Sketching, seed: int, start: Kruskal, rate: float
+    ) -> None:
+        super().__init__(tensor, settings, seed, start)
+        self.rate = rate
+
+    def sweep(self, state: State | None, number: int) -> State:
+        model, carry = (self.start, {}) if state is None else (state.form, dict(state.carry))
+        before, rate = self.tensor.meter.passes, self.rate
+        if rate == 1:
+            state = self.exact_sweep(model)
+        else:
+            gauge = self.gauge(carry, 1 / 8)
+            before = self.tensor.meter.passes
+            if self.tensor.is_sparse and is_random(model):  # nothing yet points at the nonzeros
+                model, rate = self.exact_sweep(model).form, 1.0
+            else:
+                model = self.sketched_sweep(model, rate, number)
+            error = gauge(model)
+            lows = carry.get("lows", [])[-_PATIENCE:]
+            best = model if not lows or error <= lows[-1] else carry["best"]
+            lows = [*lows, min([error, *lows])]
+            change = math.inf if len(lows) <= _PATIENCE else 1 - lows[-1] / (lows[0] or 1)
+            carry |= {"lows": lows, "best": best}
+            state = State(model, error, self.tensor.is_sparse, change if lows[0] else 0.0, carry)
+        record = {"rate": rate, "passes": self.tensor.meter.passes - before}
+        return replace(state, record=record)
+
+    def finish(self, state: State) -> State:
+        if "best" in state.carry and (self.tensor.is_sparse or not state.exact):
+            state = replace(state, form=state.carry["best"], error=state.carry["lows"][-1])
+        return super().finish(state)
