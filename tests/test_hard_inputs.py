@@ -165,6 +165,16 @@ def test_an_event_that_no_sample_sees(call, axes, noise, memory):
         assert call(source, 4, memory=memory).error < 0.007
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (3, 2, 1, 0), (1, 0, 3, 2)])
+def test_an_unseen_event_at_order_4(axes):
+    rng = np.random.default_rng(0)
+    x = dense((np.ones(2), [rng.normal(size=(n, 2)) for n in (60, 50, 44, 40)]))
+    x += 0.01 * rng.normal(size=x.shape)
+    x[:4] = x[:, :4] = x[:, :, :4] = x[..., :4] = 0
+    x[1, 2, 3, 1] = 0.3 * np.linalg.norm(x)
+    assert dt.tucker(x.transpose(axes), 3).error < 0.01
+
+
 @pytest.mark.parametrize("rank", [(3, 3, 3), (None, 3, 3), 3])
 def test_memory_is_linear_in_a_long_mode(rank):
     call = dt.cp if rank == 3 else dt.tucker

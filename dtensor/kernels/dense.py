@@ -12,7 +12,8 @@ from dtensor.kernels.reading import Reading
 
 Modes = tuple[int, ...]
 
-_PIECE_BYTES = 2**20  # cast, measured and multiplied while it is in the cache
+# A piece is cast, measured and multiplied while in the cache. Smaller ones contend for the GIL.
+_PIECE_BYTES = 2**21
 _UNPACKED_FLOPS = 10**6  # OpenBLAS multiplies matrices up to this size without copying them
 
 
@@ -121,7 +122,7 @@ class DenseBlock:
             form = Tucker(np.ascontiguousarray(form.core.transpose(self._order)), factors)
         else:
             form = Kruskal(form.weights, [form.factors[m] for m in self._order])
-        steps, room = [], 2 * _PIECE_BYTES // 8
+        steps, room = [], _PIECE_BYTES // 8
         for size in reversed(self._stored.shape):
             steps.append(max(1, min(size, room, 2048)))
             room //= steps[-1]
@@ -207,6 +208,10 @@ class DenseBlock:
         norm = 0.0
         for first, rows, last in boxes(folded.shape, (depth, height, width)):
             piece, part = self._convert(folded[first, rows, last]), target[first, :, last]
+            if measure and (piece.flags.c_contiguous or width < 32):
+                norm += energy(piece)
+            elif measure:
+                norm += float(np.vecdot(piece, piece).sum(dtype=np.float64))
             if rows.start:
                 part += products.contract(piece, matrix[rows], 1)
             elif width > 1:
@@ -215,8 +220,4 @@ class DenseBlock:
                 stack = len(piece) // batch if batch and len(piece) % batch == 0 else 1
                 product = part.reshape(stack, -1, matrix.shape[1])
                 np.matmul(piece.reshape(stack, -1, piece.shape[1]), matrix[rows], out=product)
-            if measure and (piece.flags.c_contiguous or width < 32):
-                norm += energy(piece)
-            elif measure:
-                norm += float(np.vecdot(piece, piece).sum(dtype=np.float64))
         return norm

@@ -95,13 +95,9 @@ def inner_along(x: Array, y: Array, mode: int) -> Array:
     left, right = around(x, mode), around(y, mode)
     if left.shape[2] == 1:
         return left[:, :, 0].T @ right[:, :, 0]
-    if left.shape[0] > 1 and left.shape[2] < 4 * right.shape[1]:
-        rows = unfold(x, mode)
-        return rows @ (rows if y is x else unfold(y, mode)).T
-    total = left[0] @ right[0].T
-    for a, b in zip(left[1:], right[1:]):
-        total += a @ b.T
-    return total
+    if left.shape[2] < max(4 * right.shape[1], 32):
+        return unfold(x, mode) @ unfold(y, mode).T
+    return (left @ right.mT).sum(axis=0)
 
 
 def boxes(shape: Sequence[int], steps: Sequence[int]) -> Iterator[Box]:

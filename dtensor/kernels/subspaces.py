@@ -91,7 +91,8 @@ def improve(matrix: Array, basis: Array, rank: int = 0, tol: float = np.inf) -> 
 
 def power_step(matrix: Array, basis: Array) -> Array:
     """A matrix with the span of matrix @ matrix.T @ basis, its condition number not squared."""
-    image = matrix @ orthonormal(matrix.T @ basis)
+    rows = (matrix.T @ basis.astype(matrix.dtype, copy=False)).astype(np.float64, copy=False)
+    image = matrix @ orthonormal(rows).astype(matrix.dtype, copy=False)
     missing = basis.shape[1] - image.shape[1]  # if the matrix is narrower than the basis
     return np.pad(image, ((0, 0), (0, missing))) if missing else image
 

@@ -79,7 +79,7 @@ class ErrorBounded(SubspaceIteration):
             ranks = self._grown(chosen, self._cramped(chosen, wide)) or chosen
             if "contracted" in carry:
                 carry = {**carry, "bases": rotated.factors}
-        return replace(state, carry={**carry, "ranks": list(ranks)})
+        return replace(state, carry={**carry, "ranks": list(ranks), "gap": False})
 
     def larger_ranks(
         self, view: BlockedTensor, wide: Tucker, ranks: Ranks, kept: Sequence[int], again: bool

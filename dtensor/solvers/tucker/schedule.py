@@ -41,6 +41,11 @@ def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | N
     sets: list[Modes] = [(), ()]
     for mode in sorted(compressed(widths), key=cost):
         unfit = [i for i in (0, 1) if not fits(sets[i])]
+        # In memory a pass is so quick that work on a large view would outweigh it.
+        if not unfit and tensor.source.resident and tensor.ndim > 3:
+            unfit = [
+                i for i in (0, 1) if traffic(sets[i]) > 0.04 and len(sets[i]) + 2 < tensor.ndim
+            ]
         if unfit:
             i = min(unfit, key=lambda i: (len(sets[i]), -view_bytes(tensor, widths, sets[i])))
             sets[i] += (mode,)

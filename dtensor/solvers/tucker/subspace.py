@@ -36,7 +36,15 @@ from dtensor.solvers.tucker.truncation import (
     narrow,
     rotate,
 )
-from dtensor.solvers.tucker.updates import PROBES, from_sample, refine, scout, update
+from dtensor.solvers.tucker.updates import (
+    PROBES,
+    from_sample,
+    has_gap,
+    probed_part,
+    refine,
+    scout,
+    update,
+)
 
 _FIBRES_PER_COLUMN = 256  # noise then leaves a sampled basis about 0.2% above the best error
 
@@ -64,9 +72,9 @@ class SubspaceIteration(Solver):
     def widths(self, ranks: Ranks) -> list[int | None]:
         """The ranks with their spare columns, of which there are fewer if the core is large."""
         shape = self.tensor.shape
-        # At high order, every spare column multiplies the core.
-        few = len(compressed(ranks)) > 4
-        usual = [self.spare or (PROBES if few else max(4, (r or 0) // 5)) for r in ranks]
+        # Every spare column multiplies the core. But in a matrix, only they speed convergence.
+        least, share = {2: (10, 1 / 2), 3: (4, 1 / 5), 4: (3, 1 / 5)}.get(len(shape), (PROBES, 0))
+        usual = [self.spare or max(least, int(share * (r or 0))) for r in ranks]
         for spares in (usual, [PROBES] * len(shape), [0] * len(shape)):
             widths = [r and min(r + spare, n) for r, spare, n in zip(ranks, spares, shape)]
             if self.tensor.budget.allows(4 * 8 * math.prod(w or n for w, n in zip(widths, shape))):
@@ -91,6 +99,9 @@ class SubspaceIteration(Solver):
             return self._first_view(known, ranks, sets, rng)
         stale = carry.get("contracted", ())
         contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
+        if carry.get("gap") and not set(contracted) & set(stale):
+            # Only the stale modes can still gain, and a view of those alone is far smaller.
+            contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
         return self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
 
@@ -122,16 +133,14 @@ class SubspaceIteration(Solver):
         contracted = sets[0]
         counts = {modes: self._fibre_count(modes, ranks) for modes in sets}
         if self.init is None and any(counts.values()):
-            contracted = max(sets, key=lambda modes: counts[modes] / (widths[modes[0]] or 1) > 100)
-            contracted = contracted if counts[contracted] else sets[1]
-            (mode,) = contracted
-            width = widths[mode] or 0
-            fibres = tensor.fibres(mode, counts[contracted], rng)
-            basis, missed = from_sample(fibres, width)
-            del fibres
-            known[mode] = basis[:, : max(width - PROBES, 1)] if width < len(basis) else basis
-            if width < len(basis) and not can_subtract(tensor, missed):
-                tensor.require_double()
+            # The shorter mode's sample is cheaper, and less likely to be cut short.
+            contracted = min(filter(counts.get, sets), key=lambda modes: tensor.shape[modes[0]])
+            for mode in contracted:
+                width = widths[mode] or 0
+                basis, missed = from_sample(tensor.fibres(mode, counts[contracted], rng), width)
+                known[mode] = basis[:, : max(width - PROBES, 1)] if width < len(basis) else basis
+                if width < len(basis) and not can_subtract(tensor, missed):
+                    tensor.require_double()
         elif self.init is None:
             # Random columns miss more than sampled ones, so take more of them.
             wider = [w and min(3 * w, n) for w, n in zip(widths, tensor.shape)]
@@ -140,21 +149,21 @@ class SubspaceIteration(Solver):
         other = sets[sets[0] == contracted]  # the next pass contracts these, so they come last
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
-        probed = contracted[0] if known[contracted[0]] is not None else None
+        probed = known[contracted[0]] is not None
         return self._one_view(bases, ranks, contracted, order, 0.0, rng, self.init is None, probed)
 
     def _fibre_count(self, modes: Modes, ranks: Ranks) -> int:
-        """How many fibres to start `modes` from. With none, they start from random columns."""
-        tensor, mode = self.tensor, modes[0]
-        # Under a limit, a whole pass does more good than a sample.
-        affordable = math.isinf(tensor.meter.limit) or tensor.meter.limit % 1 >= 0.25
-        if len(modes) > 1 or not tensor.can_sample(mode):
+        """How many fibres to start each of `modes` from. With none, they start at random."""
+        tensor, limit = self.tensor, self.tensor.meter.limit
+        # Under a tight limit, a whole pass does more good than a sample.
+        if (limit <= 3 and limit % 1 < 0.25) or not all(map(tensor.can_sample, modes)):
             return 0
-        if not (affordable or tensor.meter.limit > 3):
+        # Probes find what a sample missed only in a view that keeps two modes.
+        if len(modes) > 1 and not (tensor.source.resident and len(modes) + 2 <= tensor.ndim):
             return 0
-        rank = ranks[mode] or 0
-        most = min(tensor.budget.room // 4, tensor.size) // (8 * tensor.shape[mode])
-        count = min(_FIBRES_PER_COLUMN * rank, max(most, 2**16 // tensor.shape[mode]))
+        rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
+        most = max(min(tensor.budget.room // 4, tensor.size // len(modes)) // 8, 2**16) // length
+        count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
         return count if count >= 2 * rank else 0
 
     def _one_view(
@@ -166,7 +175,7 @@ class SubspaceIteration(Solver):
         error: float,
         rng: np.random.Generator,
         cold: bool = False,
-        probed: int | None = None,
+        probed: bool = False,
     ) -> State:
         tensor = self.tensor
         values = tensor.project(only(bases, contracted))
@@ -181,14 +190,15 @@ class SubspaceIteration(Solver):
             start = [b if m in contracted else start[m] for m, b in enumerate(bases)]
             wide = refine(view, start, ranks, order, tol, rng)
         bases = list(wide.factors)
-        if probed is not None and PROBES <= values.shape[probed] < tensor.shape[probed]:
-            seen = np.stack([np.moveaxis(values, probed, 0)[-1 - i] for i in range(PROBES)])
+        if probed:
+            seen = probed_part(values, contracted, tensor.shape)
             for mode in order:
                 basis = bases[mode]
                 if (ranks[mode] or 0) + PROBES <= basis.shape[1] < len(basis):
-                    found = scout(unfold(seen, mode + (mode < probed)), basis[:, :-PROBES], rng)
+                    found = scout(seen, mode, basis[:, :-PROBES], rng)
                     bases[mode] = orthonormal(np.hstack([basis[:, :-PROBES], found]))
-        return self.conclude(wide, ranks, {"bases": bases, "contracted": contracted})
+        gap = probed and has_gap(wide.core, ranks, tol)
+        return self.conclude(wide, ranks, {"bases": bases, "contracted": contracted, "gap": gap})
 
     def _all_modes(
         self,

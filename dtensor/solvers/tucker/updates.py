@@ -10,7 +10,7 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, energy, project, unfold, without
 from dtensor.kernels.subspaces import improve, leading, orthonormal, outside, power_step
 from dtensor.solvers.tree import projections
-from dtensor.solvers.tucker.truncation import Ranks, best_rotations, narrow, rotate
+from dtensor.solvers.tucker.truncation import Ranks, best_rotations, corner, narrow, rotate
 
 _ROUNDS = 4
 PROBES = 2
@@ -52,8 +52,9 @@ def refine(
     rotations = [None if basis is None else np.eye(basis.shape[1]) for basis in bases]
     if cold:
         for mode, partial in projections(view, local, order[1:] or order):
-            wide = unfold(partial, mode).astype(np.float64, copy=False)
-            local[mode] = improve(wide, orthonormal(power_step(wide, local[mode])))
+            matrix = unfold(partial, mode).astype(np.float64, copy=False)
+            for _ in range(2):
+                local[mode] = orthonormal(power_step(matrix, local[mode]))
     # Updating the last mode outdates the others, which matters only while it still gains.
     for _ in range(_ROUNDS):
         for mode, partial in projections(view, local, order):
@@ -64,30 +65,54 @@ def refine(
             before = energy(project(core, narrow(rotations, ranks)))
             local[mode] = update(unfold(partial, mode), focus, local[mode], rank, tol, rng)
             rotations[mode] = np.eye(local[mode].shape[1])
-        if len(order) == 1 or energy(local[mode][:, :rank].T @ focus) - before <= 2 * tol:
+        core = contract(partial, local[mode], mode)
+        rotations = best_rotations(core, ranks, tol, rotations)
+        factors = [old if new is None else new for old, new in zip(bases, local)]
+        wide = rotate(Tucker(core, factors), rotations)
+        gain = energy(corner(wide, ranks).core) - before
+        if len(order) == 1 or gain <= 2 * tol or has_gap(wide.core, ranks, tol):
             break
-    core = contract(partial, local[mode], mode)
-    factors = [old if new is None else new for old, new in zip(bases, local)]
-    return rotate(Tucker(core, factors), best_rotations(core, ranks, tol, rotations))
+    return wide
+
+
+def has_gap(core: Array, ranks: Ranks, tol: float) -> bool:
+    """Whether the spare columns hold next to nothing, as when the rest of the data is noise.
+
+    The modes then barely affect each other, and one update of each is enough.
+    """
+    return energy(core) - energy(core[tuple(map(slice, ranks))]) <= 20 * tol
 
 
 def from_sample(fibres: Array, width: int) -> tuple[Array, float]:
     """A basis from some fibres, and the share of their squared norm that it misses."""
-    fibres = fibres.astype(np.float64, copy=False)
-    few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))]
-    image = power_step(fibres, leading(few, width))
+    few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))].astype(np.float64)
+    image = power_step(fibres, leading(few, width)).astype(np.float64)
     total = energy(fibres)
     return leading(image, width), 1 - energy(image) / total if total else 1.0
 
 
-def scout(probed: Array, basis: Array, rng: np.random.Generator) -> Array:
-    """The strongest directions outside `basis` in what the probes saw.
+def probed_part(view: Array, contracted: Sequence[int], shape: Sequence[int]) -> Array:
+    """What the probes saw, magnified to stand for all that the bases leave out."""
+    if len(contracted) == 1:
+        probes = np.moveaxis(view, contracted[0], 0)[-PROBES:]
+        return np.moveaxis(np.stack(list(probes)), 0, contracted[0])
+    view = view.copy()
+    for mode in contracted:
+        outside_basis = shape[mode] - view.shape[mode] + PROBES
+        np.moveaxis(view, mode, 0)[-PROBES:] *= np.sqrt(outside_basis / PROBES)
+    return view
+
+
+def scout(probed: Array, mode: int, basis: Array, rng: np.random.Generator) -> Array:
+    """The strongest directions outside one mode's basis in what the probes saw.
 
     A sample cannot show an event that lies between its fibres. The probes see it, but too
     faintly to compete for a place in the basis, so it is given one for the next pass.
     """
-    rest = outside(probed.astype(np.float64), basis)
+    order = np.argsort([-stride for stride in probed.strides])  # the fibres' order is immaterial
+    fibres = unfold(probed.transpose(order), list(order).index(mode))
     found = rng.standard_normal((len(basis), PROBES))
-    for _ in range(3):
-        found = power_step(rest, found)
-    return found
+    for _ in range(2):
+        found = orthonormal(outside(found, basis)).astype(probed.dtype)
+        found = fibres @ (fibres.T @ found)
+    return outside(found, basis)
