@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dtensor import synthetic as synthetic
+    from dtensor.analysis import RankSelection as RankSelection
+    from dtensor.analysis import factor_match_score as factor_match_score
+    from dtensor.analysis import plot as plot
+    from dtensor.analysis import select_rank as select_rank
     from dtensor.api import DegeneracyWarning as DegeneracyWarning
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
     from dtensor.io import from_frame as from_frame
     from dtensor.io import open as open
     from dtensor.models import CPModel as CPModel
+    from dtensor.models import Preprocessing as Preprocessing
     from dtensor.models import Report as Report
     from dtensor.models import TuckerModel as TuckerModel
     from dtensor.models import load as load
@@ -28,15 +33,20 @@ _HOMES = {
     "DegeneracyWarning": "api",
     "MWU": "solvers.cp.mwu",
     "OnlineTucker": "online",
+    "Preprocessing": "models",
+    "RankSelection": "analysis",
     "Report": "models",
     "Singleshot": "solvers.tucker.singleshot",
     "SketchedALS": "solvers.cp.sketched",
     "TuckerModel": "models",
     "UnobservedWarning": "fitting",
     "cp": "api",
+    "factor_match_score": "analysis",
     "from_frame": "io",
     "load": "models",
     "open": "io",
+    "plot": "analysis.plot",
+    "select_rank": "analysis",
     "synthetic": "synthetic",
     "tucker": "api",
 }
@@ -49,7 +59,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dtensor' has no attribute {name!r}")
     home = import_module(f"dtensor.{_HOMES[name]}")
-    return home if name == _HOMES[name] else getattr(home, name)
+    return home if name in ("plot", "synthetic") else getattr(home, name)
 
 
 def __dir__() -> list[str]:

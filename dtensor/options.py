@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from dtensor.kernels.products import Array
-from dtensor.models import CPModel, TuckerModel
+from dtensor.models.peers import unwrap
 
 _LEAST_MEMORY = 2**20
 
@@ -111,8 +111,7 @@ def tucker_ranks(rank: Any, shape: Sequence[int], dims: Sequence[Any] | None) ->
 def initial(init: Any, shape: Sequence[int]) -> tuple[Array | None, list[Array | None]]:
     """The core or weights, if given, and the factors, of a model, a pair or a list of factors."""
     head = None
-    if isinstance(init, TuckerModel | CPModel):
-        init = tuple(init)
+    init = unwrap(init)
     if isinstance(init, str) or not hasattr(init, "__iter__"):
         raise TypeError(
             f"init must be a model, a (core or weights, factors) pair or a list of factors, "
