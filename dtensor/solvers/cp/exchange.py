@@ -6,13 +6,14 @@ of rank one, their outer product is that residual (cross approximation).
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor, sketching
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.solvers.cp.als import normalized
+from dtensor.solvers.cp.als import normalized, random_start
 from dtensor.solvers.cp.probe import Probe, terms
 from dtensor.solvers.cp.updates import pseudo_inverse
 
@@ -21,23 +22,29 @@ _CLEAR = 0.03  # of the squared residual, that a new component must explain
 
 
 def exchanged(
-    tensor: BlockedTensor, model: Kruskal, probe: Probe, rng: np.random.Generator
+    tensor: BlockedTensor, model: Kruskal, probe: Probe, blind: bool, rng: np.random.Generator
 ) -> Kruskal | None:
-    """The model with its most idle component replaced, if the probe shows a clear lack."""
+    """The model with its most idle component replaced, if the probe shows a clear lack.
+
+    `blind` says that much of the residual lies outside the probe. Then a random component is the
+    better offer, since an exact sweep will draw it there.
+    """
     rank = len(model.weights)
     step = math.ceil(32 * len(probe.values) * (rank + _PIVOTS) / tensor.budget.room)
     positions, values = [i[::step] for i in probe.positions], probe.values[::step]
     design = terms(model.factors, positions)
     residual = values - design @ model.weights
-    if not residual.any():
-        return None
-    pivots = rng.choice(len(values), _PIVOTS, p=residual**2 / (residual @ residual))
-    crosses = _crosses(tensor, model, [i[pivots] for i in positions])
+    squares = residual**2 if residual.any() else np.ones(len(values))
+    pivots = rng.choice(len(values), _PIVOTS, p=squares / squares.sum())
+    if blind:
+        crosses = random_start(tensor.shape, _PIVOTS, rng).factors
+    else:
+        crosses = _crosses(tensor, model, [i[pivots] for i in positions])
     offers = terms(crosses, positions)
     offers[pivots] = 0  # each fits its own pivot, whatever it is worth elsewhere
     gains = (residual @ offers) ** 2 / np.vecdot(offers.T, offers.T).clip(1e-300)
     best = np.argmax(gains)
-    if gains[best] < _CLEAR * (residual @ residual):
+    if gains[best] < _CLEAR * squares.sum() and not blind:
         return None
 
     design = np.column_stack([design, offers[:, best]])
@@ -50,7 +57,7 @@ def exchanged(
     return normalized([factors[0] * weights, *factors[1:]])
 
 
-def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> list[Array]:
+def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> Sequence[Array]:
     """The residual's fibres through each pivot, with unit norm, as the columns of factors."""
     crosses = []
     for mode, factor in enumerate(model.factors):
@@ -58,4 +65,4 @@ def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> list
         rows = terms([f for m, f in enumerate(model.factors) if m != mode], index)
         fibres = sketching.sampled_mttkrp(tensor, mode, index, np.eye(_PIVOTS))
         crosses.append(fibres - factor @ (rows * model.weights).T)
-    return list(normalized(crosses).factors)
+    return normalized(crosses).factors

@@ -247,8 +247,11 @@ class Mwu(SketchedSolver):
         if not tensor.meter.allows(2 * tensor.ndim + 1):
             return state
         probe = Probe(carry["positions"], carry["values"])
-        model = exchanged(tensor, state.form, probe, rng)
-        if model is not None and probe.error(model) < _HOPELESS * carry["sampled"]:
+        blind = state.error > _HOPELESS * carry["sampled"]
+        model = exchanged(tensor, state.form, probe, blind, rng)
+        if model is not None and probe.error(model) < _HOPELESS * max(
+            carry["sampled"], state.error
+        ):
             other = self.exact_sweep(model)
             if other.error < (1 - _STALLED) * state.error:
                 carry["sampled"] = probe.error(other.form)
