@@ -18,14 +18,15 @@ def unobserved(tensor: BlockedTensor) -> tuple[Array, ...]:
     Fibres along a mode count only if more are empty than scattered gaps explain, and if one
     number per fibre fits the memory budget. A sparse tensor's never do. This costs one pass.
     """
-    shape, modes = tensor.shape, range(tensor.ndim)
-    along, needed = [], 0
+    shape, modes, budget = tensor.shape, range(tensor.ndim), tensor.budget
+    along: list[int] = []
+    needed = 0
     if tensor.ndim > 2 and not tensor.is_sparse:
         # Long modes first: land, found along time, then needs no explaining along depth.
         for mode in sorted(modes, key=lambda m: -shape[m]):
             needed += 8 * tensor.size // shape[mode]
-            if shape[mode] > 1 and (needed <= tensor.budget.room or not along):
-                along += [mode] if tensor.budget.allows(needed) else []
+            if shape[mode] > 1 and (needed <= budget.room if along else budget.allows(needed)):
+                along.append(mode)
     keeps = [(m,) for m in modes] + [tuple(m for m in modes if m != mode) for mode in along]
     counts = tensor.observed().views([np.ones((n, 1)) for n in shape], keeps)
 

@@ -1,6 +1,7 @@
-"""Sums of any entrywise terms over chosen modes, all from one pass."""
+"""Passes that run any function of the values: sums of entrywise terms, above all."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from dtensor.kernels.sparse import Entries, SparseBlock
 
 
 class Tile(NamedTuple):
-    """What a function of the terms is given."""
+    """What a survey's function is given."""
 
     block: Array | Entries
     values: Array
@@ -25,26 +26,44 @@ class Tile(NamedTuple):
     """Which of those are observed."""
     unit: float
     """A power of two that keeps the squares of `values` in range."""
+    kernels: Any
+    """The `GappyBlock` or `SparseBlock` of `values`."""
 
 
-Terms = Callable[..., Sequence[Array]]
+Function = Callable[..., Sequence[Array]]
 
 
-def totals(
-    tensor: BlockedTensor, terms: Terms, keeps: Sequence[Sequence[Modes]], cut: Cut | None = None
+def survey(
+    tensor: BlockedTensor, function: Function, outputs: Sequence[Output], cut: Cut | None = None
 ) -> tuple[list[Array], float]:
-    """Each array of `terms(tile, *cut(box))`, summed down to each of its `keeps`; and the unit.
+    """The sums over all tiles of `function(tile, *cut(box))`, and the tiles' unit.
 
-    The sums broadcast against the tensor. Gaps need not be known beforehand.
+    This is one pass, whether or not the tensor turns out to have gaps.
     """
     reader = tensor.mapped(_unchanged)
     if not reader.is_sparse:
         reader.accept_gaps()
-    question = _Totals(tensor.shape, terms, keeps, cut)
+    question = _Survey(tensor.shape, function, outputs, cut)
     try:
         return reader.ask(question), reader.scale
     except Rescaled:
         return reader.ask(question), reader.scale
+
+
+def totals(
+    tensor: BlockedTensor, terms: Function, keeps: Sequence[Sequence[Modes]], cut: Cut | None = None
+) -> tuple[list[Array], float]:
+    """Each array of `terms(tile, *cut(box))`, summed down to each of its `keeps`; and the unit.
+
+    The sums broadcast against the tensor.
+    """
+    modes = range(tensor.ndim)
+    outputs = [
+        Output(cells.kept_shape(tensor.shape, kept), tuple(m if m in kept else None for m in modes))
+        for each in keeps
+        for kept in each
+    ]
+    return survey(tensor, partial(_sum_terms, terms, keeps), outputs, cut)
 
 
 def _unchanged(block: Array | Entries) -> Array | Entries:
@@ -52,38 +71,38 @@ def _unchanged(block: Array | Entries) -> Array | Entries:
 
 
 def _sum_terms(
-    block: Any, terms: Terms, keeps: Sequence[Sequence[Modes]], arguments: tuple[Any, ...]
+    terms: Function, keeps: Sequence[Sequence[Modes]], tile: Tile, *arguments: Any
 ) -> list[Array]:
-    unit = block.reading.scale
-    if isinstance(block, SparseBlock):
-        tile = Tile(block.entries, block.data, np.ones(len(block.data), bool), unit)
-    else:
-        values = np.multiply(block.values, unit, dtype=np.float64)
-        tile = Tile(block.values, values, block._observed, unit)
-    block.energy = energy(tile.values)
     arrays = terms(tile, *arguments)
     return [cells.total(a, tile.block, kept) for a, each in zip(arrays, keeps) for kept in each]
 
 
-class _Totals(Question):
+def totals_of(block: Any, function: Function, arguments: tuple[Any, ...]) -> list[Array]:
+    unit = block.reading.scale
+    if isinstance(block, SparseBlock):
+        tile = Tile(block.entries, block.data, np.ones(len(block.data), bool), unit, block)
+    else:
+        values = block.values if unit == 1 else np.multiply(block.values, unit, dtype=np.float64)
+        tile = Tile(block.values, np.asarray(values, np.float64), block._observed, unit, block)
+    results = list(function(tile, *arguments))
+    block.energy = energy(tile.values)
+    return results
+
+
+class _Survey(Question):
     def __init__(
-        self, shape: Sequence[int], terms: Terms, keeps: Sequence[Sequence[Modes]], cut: Cut | None
+        self, shape: Sequence[int], function: Function, outputs: Sequence[Output], cut: Cut | None
     ) -> None:
         super().__init__()
-        self.kernel, self.terms, self.keeps, self.cut = _sum_terms, terms, keeps, cut
-        self.everything = tuple(slice(0, n) for n in shape)
-        kept = {mode for each in keeps for modes in each for mode in modes}
+        self.kernel, self._function, self._outputs, self._cut = totals_of, function, outputs, cut
+        self._everything = tuple(slice(0, n) for n in shape)
+        kept = {mode for output in outputs for mode in output.modes}
         self.summed = tuple(mode for mode in range(len(shape)) if mode not in kept)
         # Tiles are planned as for a contraction with one column.
         self.factors = [None if m in kept else np.empty((0, 1)) for m in range(len(shape))]
 
     def arguments(self, box: Box | None) -> tuple[Any, ...]:
-        return self.terms, self.keeps, self.cut(box or self.everything) if self.cut else ()
+        return self._function, self._cut(box or self._everything) if self._cut else ()
 
     def outputs(self, shape: Sequence[int]) -> list[Output]:
-        modes = range(len(shape))
-        return [
-            Output(cells.kept_shape(shape, kept), tuple(m if m in kept else None for m in modes))
-            for each in self.keeps
-            for kept in each
-        ]
+        return list(self._outputs)

@@ -5,6 +5,7 @@ A block is an ndarray or `Entries`. Its *terms* are an array with a number for e
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -41,6 +42,18 @@ def total(terms: Array, block: Array | Entries, kept: Sequence[int]) -> Array:
     for mode in sorted(kept):
         cells = cells * shape[mode] + block.coords[mode].astype(np.intp)
     return np.bincount(cells, terms, math.prod(shape)).astype(np.float64).reshape(shape)
+
+
+def hide(block: Array | Entries, *masks: Array) -> Array | Entries:
+    """The block with gaps wherever a mask is true."""
+    hidden = reduce(np.logical_or, (spread(mask, block) for mask in masks))
+    if isinstance(block, Entries):
+        return keep(block, ~np.broadcast_to(hidden, block.data.shape))
+    return np.where(hidden, np.nan, block)
+
+
+def keep(block: Entries, wanted: Array) -> Entries:
+    return block._replace(coords=[c[wanted] for c in block.coords], data=block.data[wanted])
 
 
 def standardize(

@@ -15,6 +15,7 @@ from dtensor.models.indexing import select
 from dtensor.models.labels import Labels, is_labelled
 from dtensor.models.report import Report
 from dtensor.models.units import Preprocessing, restore
+from dtensor.models.workflow import Workflow
 
 if TYPE_CHECKING:
     import dask.array
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from dtensor.blocked import BlockedTensor
 
 
-class Model(ABC):
+class Model(Workflow, ABC):
     """A tensor held in factored form; the base of `TuckerModel` and `CPModel`.
 
     Attributes
@@ -31,8 +32,8 @@ class Model(ABC):
     factors : list of ndarray
         One matrix per mode, with a row for each index of that mode.
     error : float or None
-        ‖X - model‖ / ‖X‖ over the observed entries of the fitted data, after any centring and
-        scaling. `None` where it was not measured.
+        ‖X - model‖ / ‖X‖ over the observed entries of the fitted data, in its own units.
+        `None` where it was not measured.
     report : Report or None
         How the fit went.
     labels : Labels or None
@@ -297,13 +298,21 @@ class Model(ABC):
             return int(key) % self.ndim
         raise ValueError(f"There is no mode {key!r}; give 0 to {self.ndim - 1} or one of {dims}.")
 
-    def _in_mode_order(self, x: Any) -> Any:
+    def _in_mode_order(self, x: Any, realign: bool = True) -> Any:
+        """`x` with the model's order of dimensions, and of labels where it has the same ones."""
         if isinstance(x, str | os.PathLike):
             from dtensor.io import open as open_path
 
             x = open_path(x)
-        if self.labels is not None and is_labelled(x) and set(x.dims) == set(self.labels.dims):
-            return x if x.dims == self.labels.dims else x.transpose(*self.labels.dims)
+        if self.labels is None or not is_labelled(x) or set(x.dims) != set(self.labels.dims):
+            return x
+        x = x if x.dims == self.labels.dims else x.transpose(*self.labels.dims)
+        for mode, dim in enumerate(x.dims if realign else ()):
+            ours, theirs = self.labels.index(mode), x.indexes.get(dim)
+            if ours is None or theirs is None or ours.equals(theirs) or not theirs.is_unique:
+                continue
+            if len(ours) == len(theirs) and (rows := theirs.get_indexer(ours)).min() >= 0:
+                x = x.isel({dim: rows})
         return x
 
     def _check_shape(self, shape: Sequence[int]) -> None:

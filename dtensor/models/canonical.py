@@ -78,7 +78,7 @@ def _left_singular_vectors(matrix: Array) -> Array:
 
 def _scaled(form: Tucker) -> Tucker:
     core = form.core
-    units = {mode: _unit_columns(f) for mode, f in enumerate(form.factors) if f is not None}
+    units = {mode: unit_columns(f) for mode, f in enumerate(form.factors) if f is not None}
     for mode, (_, norms) in units.items():
         core = (around(core, mode) * norms[:, None]).reshape(core.shape)
     squares = np.square(core / (_peak(core) or 1.0))
@@ -94,7 +94,7 @@ def _standard_cp(form: Kruskal) -> Kruskal:
 
     If it has none, a column that was negative stays so: non-negative modes are never flipped.
     """
-    columns, norms = zip(*map(_unit_columns, form.factors))
+    columns, norms = zip(*map(unit_columns, form.factors))
     mantissas, exponents = np.frexp([np.abs(form.weights), *norms])
     weights = np.ldexp(mantissas.prod(axis=0), exponents.sum(axis=0))
 
@@ -108,7 +108,7 @@ def _standard_cp(form: Kruskal) -> Kruskal:
     return Kruskal(weights[order], [(c * s[:, None])[order].T for c, s in zip(columns, signs)])
 
 
-def _unit_columns(factor: Array) -> tuple[Array, Array]:
+def unit_columns(factor: Array) -> tuple[Array, Array]:
     """The columns, as contiguous rows of unit norm, and their norms. Zero ones become constant."""
     columns = np.array(factor.T, np.float64, order="C")
     peaks = np.abs(columns).max(axis=1)

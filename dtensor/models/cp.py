@@ -1,6 +1,7 @@
 """The CP model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -58,3 +59,20 @@ class CPModel(Model):
     def rank(self) -> int:
         """The number of components."""
         return len(self.weights)
+
+    def core_consistency(self, x: Any) -> float:
+        """CORCONDIA (Bro and Kiers, 2003) in percent, from one pass over `x`.
+
+        It is 100 (1 - ‖G - I‖² / rank), where G is the least-squares Tucker core for these
+        factors, the weights in the first, and I is superdiagonal with ones. Near 100 the data
+        is multilinear at this rank; too many components send it towards 0 or far below. Gaps
+        are filled from the model.
+
+        Parameters
+        ----------
+        x : array or path
+            Any input that a fit accepts, with the model's shape.
+        """
+        from dtensor.analysis.diagnostics import core_consistency
+
+        return core_consistency(self, x)

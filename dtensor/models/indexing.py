@@ -29,12 +29,12 @@ def select(form: Form, key: Any) -> Any:
         raise IndexError(f"Index arrays of shapes {shapes} cannot be broadcast.") from None
     count = math.prod(spread)
     sliced = math.prod(n for mode, n in enumerate(form.shape) if mode not in points)
-    _check_memory(count * sliced * form[0].itemsize)
+    check_memory(count * sliced * form[0].itemsize)
 
     distinct = {mode: np.unique(rows, return_inverse=True) for mode, rows in points.items()}
     if math.prod(len(rows) for rows, _ in distinct.values()) <= count:
         # The points fill a grid, as with one index array or `np.ix_`.
-        form = _take(form, {mode: rows for mode, (rows, _) in distinct.items()})
+        form = take(form, {mode: rows for mode, (rows, _) in distinct.items()})
         places = [inverse for _, inverse in distinct.values()]
     else:
         flat = {mode: np.broadcast_to(rows, spread).ravel() for mode, rows in points.items()}
@@ -111,7 +111,7 @@ def _in_bounds(rows: Array, mode: int, size: int) -> Array:
     return rows.astype(np.intp) % size
 
 
-def _check_memory(nbytes: int) -> None:
+def check_memory(nbytes: int) -> None:
     if nbytes <= _SURELY_FITS:
         return
     from dask.utils import format_bytes
@@ -124,7 +124,7 @@ def _check_memory(nbytes: int) -> None:
         )
 
 
-def _take(form: Form, rows: Mapping[int, Array]) -> Form:
+def take(form: Form, rows: Mapping[int, Array]) -> Form:
     """The form of the given rows of some modes."""
     first = form[0]
     factors: list[Any] = list(form.factors)

@@ -59,13 +59,17 @@ class Labels:
         labelled = self._label(factor, (rows, columns), (rows,), None)
         return labelled.assign_coords({columns: np.arange(factor.shape[1])})
 
+    def label_rows(self, values: Array, mode: int) -> "xarray.DataArray":
+        """`values`, one for each index of a mode, with its labels."""
+        return self._label(values, (self.dims[mode],), (self.dims[mode],), None)
+
     def index(self, mode: int) -> Any:
         """The pandas index of a mode's labels, or `None` if it has none."""
         dim = self.dims[mode]
         if dim not in self.coords and dim not in self.levels:
             return None
         size = len(self.coords[self.levels.get(dim, (dim,))[0]].values)
-        return self._label(np.zeros(size), (dim,), (dim,), None).indexes[dim]
+        return self.label_rows(np.zeros(size), mode).indexes.get(dim)
 
     def locate(self, mode: int, wanted: Any, size: int) -> Array:
         """The positions of labels along a mode of this size, and -1 for unknown ones."""

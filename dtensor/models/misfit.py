@@ -12,32 +12,29 @@ from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form, Kruskal
 from dtensor.kernels.products import Array, Box, expand, khatri_rao
 from dtensor.kernels.sparse import Entries
-from dtensor.models.units import Preprocessing
+from dtensor.models.units import Preprocessing, hide, refuse_filling_zeros
 
 if TYPE_CHECKING:
     from dtensor.models.base import Model
 
 
 def squared_errors(
-    model: "Model", tensor: BlockedTensor, keeps: Sequence[Modes], about_mean: bool = False
+    model: "Model", tensor: BlockedTensor, keeps: Sequence[Modes]
 ) -> tuple[list[Array], list[Array], float]:
     """Sums of (x − model)² and of x² for each of `keeps`, from one pass, and their unit.
 
     Both leave out the gaps, and the places where the model gives NaN. They are of the values
-    times the unit. With `about_mean`, x² is taken about the model's offset.
+    times the unit.
     """
-    units, masks = model.preprocessing or Preprocessing(), model.unobserved
+    units = model.preprocessing or Preprocessing()
     form = in_double(model.form)
     zeros = tensor.is_sparse and not tensor.has_gaps
-    if zeros and (units.offset is not None or masks):
-        raise ValueError(
-            "This model is centred or has unobserved places, and the sparse tensor's absent "
-            "entries are zeros. Make it dense, or give it fill_value=nan if they are missing."
-        )
+    if units.offset is not None:
+        refuse_filling_zeros(tensor)
+    tensor = hide(tensor, model.unobserved)
 
     def cut(box: Box) -> tuple[Any, ...]:
-        offset, scale, *marks = (cells.cut(a, box) for a in (units.offset, units.scale, *masks))
-        return form.cut(box), offset, scale, marks, about_mean
+        return form.cut(box), cells.cut(units.offset, box), cells.cut(units.scale, box)
 
     sums, unit = totals(tensor, _squares, [keeps, keeps, keeps if zeros else []], cut)
     distances, energies, stored = (sums[i * len(keeps) :][: len(keeps)] for i in range(3))
@@ -51,9 +48,7 @@ def squared_errors(
     return distances, energies, unit
 
 
-def _squares(
-    tile: Tile, form: Form, offset: Any, scale: Any, masks: Sequence[Array], about_mean: bool
-) -> list[Array]:
+def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Array]:
     block, seen = tile.block, tile.seen
     sparse = isinstance(block, Entries)
     model = block.evaluate(form) if isinstance(block, Entries) else form.dense()
@@ -61,9 +56,7 @@ def _squares(
     centred = tile.values
     if offset is not None:
         centred = centred - cells.spread(offset * tile.unit, block)
-    for mask in masks:
-        seen = seen & ~cells.spread(mask, block)
-    terms = [centred - model, centred if about_mean else tile.values, *[model] * sparse]
+    terms = [centred - model, tile.values, *[model] * sparse]
     return [np.square(term) * seen for term in terms]
 
 

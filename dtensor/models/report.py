@@ -26,7 +26,7 @@ class Report:
     details : mapping of str to tuple
         Records that belong to one method, with an entry per sweep.
     norm : float or None
-        ‖X‖ over the observed entries, after any centring and scaling.
+        ‖X‖ over the observed entries, in the data's own units.
     projection : bool
         Whether the model is the orthogonal projection of complete data onto its factors.
     """

@@ -50,8 +50,22 @@ def refuse_filling_zeros(tensor: "BlockedTensor") -> None:
     if tensor.is_sparse and not tensor.has_gaps:
         raise ValueError(
             "Centring would make this sparse tensor dense, because its absent entries are zeros. "
-            "Fit it without center, or give it fill_value=nan if those entries are missing."
+            "Do without center, or give it fill_value=nan if those entries are missing."
         )
+
+
+def hide(tensor: "BlockedTensor", masks: Sequence[Any]) -> "BlockedTensor":
+    """The tensor with gaps at a model's unobserved places. Nothing is read."""
+    if not masks:
+        return tensor
+    if tensor.is_sparse and not tensor.has_gaps:
+        raise ValueError(
+            "The model has unobserved places, and this sparse tensor has zeros there. Use "
+            "model.filled(), or give the tensor fill_value=nan if its absent entries are missing."
+        )
+    hidden = tensor.mapped(cells.hide, lambda box: tuple(cells.cut(mask, box) for mask in masks))
+    hidden.accept_gaps()
+    return hidden
 
 
 def restore(values: Any, dtype: DTypeLike, offset: Any, scale: Any, masks: Sequence[Any]) -> Any:

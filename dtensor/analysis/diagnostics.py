@@ -1,0 +1,184 @@
+"""Judging models against each other and against data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from dtensor.analysis.holdout import Holdout, held_in
+from dtensor.blocked import BlockedTensor
+from dtensor.blocked.questions import Output
+from dtensor.blocked.totals import Tile, survey
+from dtensor.kernels.dense import DenseBlock
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array, Box, energy
+from dtensor.kernels.reading import Reading
+from dtensor.kernels.sparse import Entries, SparseBlock
+from dtensor.models import CPModel, Model, TuckerModel, labels_of, misfit, peers
+from dtensor.models.canonical import unit_columns
+from dtensor.models.units import hide
+
+_LARGEST_CORE = 2**20  # entries; each tile returns one
+
+
+def factor_match_score(
+    first: Any, second: Any, *, weights: bool = True, return_matching: bool = False
+) -> Any:
+    """How alike two CP models are, from 0 to 1, whatever their components' order, scale and signs.
+
+    With unit columns, components r and s score
+
+        (1 - |w_r - v_s| / max(w_r, v_s)) · ∏_n |a_nr · b_ns|,
+
+    and the result is the mean score of the one-to-one matching that makes it largest. If the
+    ranks differ, the mean is over the smaller.
+
+    Parameters
+    ----------
+    first, second : CPModel, (weights, factors), or a TensorLy or pyttb model
+    weights : bool
+        Whether to include the first term, which compares the components' sizes.
+    return_matching : bool
+        Whether to return also the matched components, as two arrays of indices.
+
+    Examples
+    --------
+    >>> a = ([2.0, 1.0], [np.eye(2), np.eye(2)])
+    >>> b = ([1.0, 1.0], [np.eye(2)[:, ::-1], -np.eye(2)[:, ::-1]])
+    >>> factor_match_score(a, b), factor_match_score(a, b, weights=False)
+    (0.75, 1.0)
+    """
+    a, b = _standard(first), _standard(second)
+    if a.shape != b.shape:
+        raise ValueError(f"The models have different shapes: {a.shape} and {b.shape}.")
+    scores = np.abs(np.prod([f.T @ g for f, g in zip(a.factors, b.factors)], axis=0))
+    if weights:
+        larger = np.maximum.outer(a.weights, b.weights)
+        smaller = np.minimum.outer(a.weights, b.weights)
+        scores *= np.divide(smaller, larger, out=np.ones_like(scores), where=larger > 0)
+    matching = linear_sum_assignment(scores, maximize=True)
+    score = min(float(scores[matching].mean()), 1.0)
+    return (score, matching) if return_matching else score
+
+
+def _standard(model: Any) -> Kruskal:
+    """With unit columns and weights of no sign, in the order given."""
+    if isinstance(model, TuckerModel):
+        raise TypeError("The match score compares CP models; Tucker factors are not unique.")
+    weights, factors = peers.unwrap(model)
+    weights = np.ones(np.shape(factors[0])[1]) if weights is None else weights
+    weights, factors = misfit.in_double(CPModel(weights, factors).form)
+    columns, norms = zip(*map(unit_columns, factors))
+    return Kruskal(np.abs(weights) * np.prod(norms, axis=0), [c.T for c in columns])
+
+
+def slice_errors(model: Model, x: Any, modes: Sequence[int], relative: bool) -> list[Any]:
+    """See `Model.slice_errors`."""
+    x = model._in_mode_order(x)
+    labels = labels_of(x) or model.labels
+    keeps = [(mode,) for mode in modes]
+    distances, energies, unit = misfit.squared_errors(model, model._blocked(x), keeps)
+    results = []
+    for mode, distance, size in zip(modes, distances, energies):
+        errors = misfit.relative(distance, size) if relative else np.sqrt(distance) / unit
+        results.append(
+            errors.ravel() if labels is None else labels.label_rows(errors.ravel(), mode)
+        )
+    return results
+
+
+def core_consistency(model: CPModel, x: Any) -> float:
+    """See `CPModel.core_consistency`."""
+    tensor = hide(model._blocked(x), model.unobserved)
+    if model.preprocessing is not None:
+        tensor = model.preprocessing.apply(tensor)
+    if model.rank**model.ndim > _LARGEST_CORE:
+        raise ValueError(f"The core would have {model.rank}^{model.ndim} entries: too many.")
+    return float(judge(tensor, [misfit.in_double(model.form)]).consistency[0])
+
+
+class Verdict(NamedTuple):
+    """One entry per model."""
+
+    error: Array
+    consistency: Array
+    held_out_error: Array
+    doubt: Array
+    """For each pair, the standard error of the difference in squared held-out error."""
+    norm: float
+
+
+def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None = None) -> Verdict:
+    """Everything that is asked of several CP models, from one pass."""
+    order, count = tensor.ndim, len(models)
+    # The first factor takes the weights, relative to the largest so that no unit overflows.
+    peaks = [float(np.abs(m.weights).max()) or 1.0 for m in models]
+    loaded = [[m.factors[0] * (m.weights / p), *m.factors[1:]] for m, p in zip(models, peaks)]
+    ranks = [len(m.weights) if len(m.weights) ** order <= _LARGEST_CORE else 1 for m in models]
+    inverses = [[np.linalg.pinv(f).T[:, :r] for f in fs] for fs, r in zip(loaded, ranks)]
+
+    def cut(box: Box) -> tuple[Any, ...]:
+        parts = [[f[rows] for f, rows in zip(fs, box)] for fs in inverses]
+        return [m.cut(box) for m in models], parts, held and held.cut(box)
+
+    shapes = [(3,), (2, count), (count, count), *((r,) * order for r in ranks)]
+    outputs = [Output(shape, (None,) * len(shape)) for shape in shapes]
+    (sizes, sums, products, *cores), unit = survey(tensor, _evidence, outputs, cut)
+    zeros = tensor.is_sparse and not tensor.has_gaps
+    if zeros:  # the absent entries add the rest of each model's own squares
+        sums += np.outer([1, held.share if held else 0], [m.times(unit).energy() for m in models])
+
+    consistency = np.full(count, math.nan)
+    for i, (model, core, rank) in enumerate(zip(models, cores, ranks)):
+        if rank == len(model.weights):
+            core = core / (unit * peaks[i])
+            if not zeros:  # the pass projected the residual
+                own = [p.T @ f for p, f in zip(inverses[i], loaded[i])]
+                core += Kruskal(np.ones(rank), own).dense()
+            core[np.diag_indices(rank, order)] -= 1
+            consistency[i] = 100 * (1 - energy(core) / rank)
+
+    total, held_total, held_count = sizes
+    squares = products.diagonal()
+    spread = np.add.outer(squares, squares) - 2 * products
+    spread -= np.subtract.outer(sums[1], sums[1]) ** 2 / max(held_count, 1) * (not zeros)
+    sums = np.maximum(sums, 0)
+    return Verdict(
+        misfit.relative(sums[0], total),
+        consistency,
+        misfit.relative(sums[1], held_total) if held_count else np.full(count, math.nan),
+        np.sqrt(np.maximum(spread, 0)) / (held_total or 1),
+        math.sqrt(total) / unit,
+    )
+
+
+def _evidence(
+    tile: Tile, models: Sequence[Kruskal], inverses: Sequence[Sequence[Array]], held: Any
+) -> list[Array]:
+    block, reading = tile.block, Reading(np.dtype(np.float64))
+    places = held_in(block, held)
+    distances, losses, cores = [], [], []
+    kernels: DenseBlock | SparseBlock
+    for model, inverse in zip(models, inverses):
+        model = model.times(tile.unit)
+        if isinstance(block, Entries):
+            fitted = block.evaluate(model)
+            residual = tile.values - fitted
+            squares = residual**2 if block.absent_missing else residual**2 - fitted**2
+            distances.append(squares.sum())
+            losses.append(squares[places])
+            data = residual if block.absent_missing else tile.values
+            kernels = SparseBlock(block._replace(data=data), reading)
+        else:
+            residual = model.dense()
+            np.subtract(tile.values, residual, out=residual)
+            residual *= tile.seen
+            distances.append(energy(residual))
+            losses.append(residual[places] ** 2)
+            kernels = DenseBlock(residual, reading)
+        cores += kernels.project(inverse, [()], [None])
+    loss = np.array(losses)
+    sizes = [energy(tile.values), energy(tile.values[places]), tile.seen[places].sum()]
+    return [np.array(sizes), np.array([distances, loss.sum(axis=1)]), loss @ loss.T, *cores]

@@ -1,0 +1,225 @@
+"""Plots of models, with matplotlib from the `plot` extra. Each returns its axes."""
+
+import math
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dtensor.io.extras import require
+from dtensor.models import CPModel, Model, TuckerModel
+
+if TYPE_CHECKING:
+    from dtensor.analysis.selection import RankSelection
+
+__all__ = ["convergence", "factors", "mwu_weights", "spectra"]
+
+_COLOURS = 10  # in matplotlib's cycle
+_TUCKER_COLUMNS = 4
+_FEW = 25  # points that still get markers, and names that still all get ticks
+_VERBATIM = {"parse_math": False}  # a label's dollar signs are not mathematics
+
+
+def factors(
+    model: Model,
+    modes: Iterable[Hashable] | None = None,
+    components: int | Iterable[int] | None = None,
+    axes: Any = None,
+) -> Any:
+    """One panel per compressed mode, with its factor's columns against the mode's labels.
+
+    Parameters
+    ----------
+    model : TuckerModel or CPModel
+    modes : iterable of int or str, optional
+    components : int or iterable of int, optional
+        How many of the leading columns, or which. By default up to 10 for CP and 4 for Tucker.
+    axes : sequence of matplotlib Axes, optional
+    """
+    if modes is None:
+        modes = [mode for mode, f in enumerate(model.factors) if f is not None]
+    numbers = [model._mode(m) for m in ([modes] if isinstance(modes, str | int) else modes)]
+    if whole := [mode for mode in numbers if model.factors[mode] is None]:
+        raise ValueError(f"Mode {whole[0]} is uncompressed, so it has no factor.")
+    if components is None:
+        components = _COLOURS if isinstance(model, CPModel) else _TUCKER_COLUMNS
+    wanted = list(components if isinstance(components, Iterable) else range(components))
+    panels, lines = _panels(len(numbers), axes), {}
+    for ax, mode in zip(panels, numbers):
+        factor = np.array(model.factors[mode])
+        for mask in model.unobserved:
+            if mask.size == mask.shape[mode]:
+                factor[mask.ravel()] = np.nan
+        places, ordered = _abscissa(ax, model, mode)
+        order = np.argsort(places, kind="stable")
+        style = {"marker": "o" if len(places) <= _FEW else "", "markersize": 4}
+        if not ordered:
+            style = {"marker": "o" if len(places) <= _FEW else ".", "linestyle": ""}
+        for r in wanted:
+            if r < factor.shape[1]:
+                (lines[r],) = ax.plot(
+                    places[order], factor[order, r], color=f"C{r}", label=str(r), **style
+                )
+        ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+    panels[0].set_ylabel("loading")
+    _legend(panels[-1], handles=list(lines.values()), title="component")
+    return panels
+
+
+def convergence(*models: Model, ax: Any = None) -> Any:
+    """The relative error after each sweep, with a line for each model.
+
+    Parameters
+    ----------
+    *models : TuckerModel or CPModel
+    ax : matplotlib Axes, optional
+    """
+    if not models or any(model.report is None for model in models):
+        raise ValueError("This needs fitted models: one made from arrays has no history.")
+    (ax,) = _panels(1, ax)
+    for report in (model.report for model in models if model.report):
+        marker = "o" if report.sweeps <= _FEW else ""
+        label = f"{report.method} ({report.stop_reason})"
+        ax.plot(range(1, report.sweeps + 1), report.history, marker=marker, label=label)
+    _count_along_x(ax, "sweep")
+    _errors_along_y(ax, "relative error")
+    ax.legend(frameon=False)
+    return ax
+
+
+def mwu_weights(model: Model, ax: Any = None) -> Any:
+    """How CPD-MWU's weight was shared among the sketching rates at each sweep.
+
+    Parameters
+    ----------
+    model : CPModel
+        Fitted with ``method="mwu"``.
+    ax : matplotlib Axes, optional
+    """
+    details = {} if model.report is None else model.report.details
+    records = [(n, w) for n, w in enumerate(details.get("weights", ()), 1) if w is not None]
+    if not records:
+        raise ValueError('This model has no weights of rates. Fit it with method="mwu".')
+    (ax,) = _panels(1, ax)
+    rates = next(rates for rates in details["rates"] if rates is not None)
+    sweeps, weights = map(np.array, zip(*records))
+    shares = weights / weights.sum(axis=1, keepdims=True)
+    ax.stackplot(
+        np.append(sweeps, sweeps[-1] + 1) - 0.5,
+        np.vstack([shares, shares[-1]]).T,
+        step="post",
+        labels=[f"{rate:.2g}" for rate in rates],
+        colors=_pyplot().colormaps["viridis"](np.linspace(0, 1, len(rates))),
+    )
+    ax.margins(0)
+    ax.set_ylabel("share of the weight")
+    _count_along_x(ax, "sweep")
+    _legend(ax, title="rate", reverse=True)
+    return ax
+
+
+def spectra(model: TuckerModel, ax: Any = None) -> Any:
+    """Each mode's singular values. A mode's rank belongs where its curve levels off.
+
+    Parameters
+    ----------
+    model : TuckerModel
+    ax : matplotlib Axes, optional
+    """
+    each = model.spectra()
+    (ax,) = _panels(1, ax)
+    for mode, values in enumerate(each):
+        ax.plot(range(1, len(values) + 1), values, marker=".", label=_name(model, mode))
+    _count_along_x(ax, "rank")
+    _errors_along_y(ax, "singular value")
+    for text in ax.legend(frameon=False).get_texts():
+        text.set(**_VERBATIM)
+    return ax
+
+
+def selection(found: "RankSelection") -> Any:
+    """See `RankSelection.plot`."""
+    errors, consistency, agreement = panels = _panels(3, None)
+    errors.plot(found.ranks, found.error, "o-", label="all entries")
+    errors.plot(found.ranks, found.held_out_error, "s--", markersize=4, label="held out")
+    _errors_along_y(errors, "relative error")
+    consistency.plot(found.ranks, np.maximum(found.core_consistency, 0), "o-")
+    consistency.set(ylabel="core consistency (%), cut off at 0", ylim=(-5, 105))
+    agreement.plot(found.ranks, found.agreement, "o-")
+    agreement.set(ylabel="agreement between starts", ylim=(-0.05, 1.05))
+    for ax in panels:
+        ax.axvline(found.rank, color="0.88", linewidth=8, zorder=0, label="suggested")
+        _count_along_x(ax, "rank")
+    errors.legend(frameon=False)
+    return panels
+
+
+def _pyplot() -> Any:
+    return require("matplotlib.pyplot", "plot")
+
+
+def _panels(count: int, given: Any) -> Any:
+    if given is not None:
+        if np.size(given) != count:
+            raise ValueError(f"This plot needs {count} axes, but got {np.size(given)}.")
+        return np.ravel(given)
+    columns = 2 if count == 4 else min(count, 3)
+    rows = math.ceil(count / columns)
+    size = (max(3.7 * columns, 6), 3.2 * rows)
+    figure = _pyplot().figure(figsize=size, layout="constrained")
+    return np.array([figure.add_subplot(rows, columns, n + 1) for n in range(count)])
+
+
+def _legend(ax: Any, **options: Any) -> None:
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, **options)
+
+
+def _count_along_x(ax: Any, label: str) -> None:
+    ax.set_xlabel(label, **_VERBATIM)
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+
+
+def _errors_along_y(ax: Any, label: str) -> None:
+    values = np.concatenate([line.get_ydata() for line in ax.lines])
+    positive = values[values > 0]
+    if positive.size and positive.max() > 10 * positive.min():
+        ax.set_yscale("log")
+    ax.set_ylabel(label)
+
+
+def _name(model: Model, mode: int) -> str:
+    return f"mode {mode}" if model.labels is None else str(model.labels.dims[mode])
+
+
+def _abscissa(ax: Any, model: Model, mode: int) -> tuple[Any, bool]:
+    """Label the x axis. Returns each index's place on it, and whether neighbours are related."""
+    positions, name = np.arange(model.shape[mode]), _name(model, mode)
+    index = model.labels.index(mode) if model.labels else None
+    if model.labels is None or index is None:
+        _count_along_x(ax, name)
+        return positions, True
+    coordinate = model.labels.coords.get(model.labels.dims[mode])
+    units = coordinate and coordinate.attrs.get("units")
+    ax.set_xlabel(f"{name} ({units})" if units else name, **_VERBATIM)
+    if hasattr(index, "freqstr") and hasattr(index, "to_timestamp"):
+        index = index.to_timestamp()
+    if index.dtype.kind in "iuf":
+        ax.locator_params(axis="x", integer=index.dtype.kind != "f")
+        return np.asarray(index), True
+    if index.dtype.kind == "M":
+        dates = require("matplotlib.dates", "plot")
+        locator = dates.AutoDateLocator(minticks=3, maxticks=7)
+        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+        return np.asarray(index.tz_localize(None)), True
+    if hasattr(index, "calendar"):  # a climate model's dates, which matplotlib does not know
+        return np.asarray(index.year + _year_fraction(index)), True
+    shown = positions[:: math.ceil(len(positions) / _FEW)]
+    names = [str(index[i]) for i in shown]
+    upright = sum(map(len, names)) > 30
+    ax.set_xticks(shown, names, rotation=90 * upright, **_VERBATIM)
+    return positions, False
+
+
+def _year_fraction(index: Any) -> Any:
+    days = {"360_day": 360, "noleap": 365}.get(index.calendar, 366)
+    return (index.dayofyear - 1 + (index.hour + index.minute / 60) / 24) / days

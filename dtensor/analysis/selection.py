@@ -1,0 +1,226 @@
+"""Choosing the rank of a CP model."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from dtensor import coverage, options
+from dtensor.analysis.diagnostics import Verdict, factor_match_score, judge
+from dtensor.analysis.holdout import Holdout
+from dtensor.analysis.trials import trials
+from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
+from dtensor.blocked.totals import Tile, totals
+from dtensor.io import open as open_path
+from dtensor.kernels.products import Array
+from dtensor.models import from_form, labels_of
+from dtensor.models.summary import table
+from dtensor.preprocessing import prepare
+from dtensor.progress import interactive
+from dtensor.solvers.cp.updates import Penalties
+from dtensor.solvers.problem import CpProblem
+
+_SMALL = 2**18  # entries; such a tensor is read once and kept
+_PASSES, _FREE_PASSES = 3, 10  # of compression
+_STANDARD_ERRORS, _LEAST_GAIN = 2.0, 1e-3
+_CONSISTENT, _AGREED = 80.0, 0.95
+_EXACT = 1e-4  # below this, what is left of an error may be that of filling the held-out places
+_HEADER = ("rank", "error", "held-out error", "core consistency", "agreement", "")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RankSelection:
+    """What `select_rank` found. Each array has one entry per rank.
+
+    Attributes
+    ----------
+    rank : int
+        The suggestion.
+    reason : str
+        Why, in a sentence.
+    ranks : tuple of int
+    error, held_out_error : ndarray
+        Relative errors over all entries and over the held-out ones, after centring and scaling.
+    core_consistency : ndarray
+        In percent; see `CPModel.core_consistency`.
+    agreement : ndarray
+        The median `factor_match_score` of the other starts with the best one.
+    models : mapping of int to CPModel
+        Each rank's best start. Pass one as `init` to `cp` to refine it on all the data.
+    held_out : tuple of ndarray
+        The indices of the held-out entries, per mode. Empty for a sparse tensor.
+    passes : float
+    """
+
+    rank: int
+    reason: str
+    ranks: tuple[int, ...]
+    error: Array
+    held_out_error: Array
+    core_consistency: Array
+    agreement: Array
+    models: Mapping[int, Any] = field(default_factory=dict)
+    held_out: tuple[Array, ...] = ()
+    passes: float = 0.0
+
+    def plot(self) -> Any:
+        """Draw the four measures against the rank, and return the axes."""
+        from dtensor.analysis.plot import selection
+
+        return selection(self)
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        columns = self.error, self.held_out_error, self.core_consistency, self.agreement
+        return [
+            (
+                str(rank),
+                f"{error:.4g}",
+                f"{held:.4g}",
+                "< 0" if consistency < 0 else f"{consistency:.1f}",
+                f"{agreement:.2f}",
+                "suggested" * (rank == self.rank),
+            )
+            for rank, error, held, consistency, agreement in zip(self.ranks, *columns)
+        ]
+
+    def __repr__(self) -> str:
+        widths = 4, 10, 15, 17, 10, 0
+        lines = (" ".join(map(str.rjust, row, widths)).rstrip() for row in [_HEADER, *self._rows()])
+        return "\n".join([*lines, self.reason])
+
+    def _repr_html_(self) -> str:
+        return f"{table(self._rows(), _HEADER)}<p>{self.reason}</p>"
+
+
+def select_rank(
+    x: Any,
+    ranks: int | Iterable[int],
+    *,
+    nonnegative: Any = False,
+    center: Any = None,
+    scale: Any = None,
+    starts: int = 5,
+    holdout: float | None = None,
+    memory: int | str | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> RankSelection:
+    """Fit CP models of several ranks, judge each, and suggest one.
+
+    Complete dense data is compressed once for all ranks and starts, so that the whole call is at
+    most five passes. Data with gaps, and sparse data, is read by every fit.
+
+    Parameters
+    ----------
+    x : array or path
+    ranks : int or iterable of int
+        The ranks to try. An integer means all from 1 to it.
+    nonnegative, center, scale, memory, seed, progress
+        As for `cp`.
+    starts : int
+        For each rank; at least 2.
+    holdout : float, optional
+        The share of entries that no fit sees, and that score them all. By default 5%, or less
+        of a large dense tensor. Of a dense tensor, never more than 131,072 entries.
+
+    Examples
+    --------
+    >>> import dtensor as dt
+    >>> x, _ = dt.synthetic.cp((40, 30, 20), 3, noise=0.1)
+    >>> select_rank(x, 5).rank
+    3
+    """
+    if not isinstance(ranks, Iterable):
+        ranks = range(1, options.integer(ranks, "ranks") + 1)
+    ranks = tuple(sorted({options.integer(rank, "Each of ranks") for rank in ranks}))
+    if not ranks:
+        raise ValueError("ranks is empty. Give the ranks to try, such as range(1, 9).")
+    starts, seed = options.integer(starts, "starts", 2), options.integer(seed, "seed", 0)
+    if holdout is not None and not 0 < options.number(holdout, "holdout") <= 0.5:
+        raise ValueError(f"holdout must be above 0 and at most 0.5, not {holdout}.")
+    x = open_path(x) if isinstance(x, str | os.PathLike) else x
+    labels, budget = labels_of(x), options.memory_bytes(memory)
+    tensor = as_blocked(x, budget)
+    meter, dtype, tensor.name = tensor.meter, tensor.dtype, "select_rank"
+    positive, center, scale = (
+        options.modes(value, name, tensor.ndim, labels.dims if labels else None)
+        for name, value in {"nonnegative": nonnegative, "center": center, "scale": scale}.items()
+    )
+    kept = (sum(ranks) + starts * ranks[-1]) * sum(tensor.shape)
+    tensor.budget.require(8 * kept, "models of these ranks")
+    held = Holdout(tensor, holdout, seed)
+    problem = CpProblem(ranks[-1], seed, penalties=Penalties(nonnegative=positive))
+
+    shown = interactive() if progress is None else progress
+    bar = tqdm(total=len(ranks), desc="select_rank", unit="rank", leave=False, disable=not shown)
+    meter.watcher = lambda passes: bar.set_postfix_str(f"{passes:.1f} passes", bar.n == 0)
+    forms, agreement = [], []
+    with serial_blas(), bar:
+        small = not tensor.is_sparse and tensor.size <= min(_SMALL, tensor.budget.room // 16)
+        if small:
+            tensor = as_blocked(_loaded(tensor), budget)
+        _, units = prepare(held.hidden(tensor), center, scale)
+        if center or scale:
+            tensor = units.apply(tensor)
+        trial = trials(tensor, held, problem, _FREE_PASSES if small else _PASSES)
+        for rank in ranks:
+            fits = [trial(replace(problem, rank=rank), number) for number in range(starts)]
+            best, *others = (form for form, _ in sorted(fits, key=lambda fit: fit[1]))
+            forms.append(best)
+            agreement.append(np.median([factor_match_score(best, other) for other in others]))
+            bar.update()
+        masks = coverage.unobserved(tensor) if tensor.has_gaps else ()
+        verdict = judge(tensor, forms, held)
+    if np.isnan(verdict.held_out_error).any():
+        raise ValueError(
+            "No held-out entry was observed. The tensor has too few, or raise holdout."
+        )
+
+    models = {
+        rank: from_form(
+            form,
+            dtype=dtype,
+            error=None if center or scale else error,
+            report=None,
+            labels=labels,
+            preprocessing=units,
+            unobserved=masks,
+            nonnegative=positive,
+        )
+        for rank, form, error in zip(ranks, forms, verdict.error)
+    }
+    measures = verdict.error, verdict.held_out_error, verdict.consistency, np.array(agreement)
+    suggestion = _suggest(ranks, verdict, np.array(agreement))
+    return RankSelection(*suggestion, ranks, *measures, models, held.places, round(meter.passes, 9))
+
+
+def _loaded(tensor: BlockedTensor) -> Array:
+    (values,), _ = totals(tensor, _with_nan, [[tuple(range(tensor.ndim))]])
+    return values
+
+
+def _with_nan(tile: Tile) -> list[Array]:
+    return [np.where(tile.seen, tile.values / tile.unit, np.nan)]
+
+
+def _suggest(ranks: tuple[int, ...], verdict: Verdict, agreement: Array) -> tuple[int, str]:
+    losses = verdict.held_out_error**2
+    gains = np.subtract.outer(losses, losses)
+    noise = np.maximum(_STANDARD_ERRORS * verdict.doubt, _LEAST_GAIN * losses[:, None])
+    beaten = ((gains > noise) & (losses[:, None] > _EXACT**2)).any(axis=1)
+    enough = int(np.argmin(beaten))  # the first rank that none predicts clearly better than
+    consistent = verdict.consistency >= _CONSISTENT
+    if enough < len(ranks) - 1 and (consistent[enough] or agreement[enough] >= _AGREED):
+        return ranks[enough], "No higher rank predicts the held-out entries clearly better."
+    if not consistent[: enough + 1].any():
+        return ranks[0], "No rank tried has a consistent core. Try lower ranks, or a Tucker model."
+    best = int(np.flatnonzero(consistent[: enough + 1])[-1])
+    if best == len(ranks) - 1:
+        return ranks[best], "The highest rank tried is the best, so try higher ones too."
+    return ranks[best], (
+        "Higher ranks predict better, but their cores are inconsistent: they would compress the "
+        "data, but their components have no meaning one by one."
+    )

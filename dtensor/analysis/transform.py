@@ -1,0 +1,167 @@
+"""Least-squares factor rows for new slices."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, Rescaled, as_blocked, serial_blas
+from dtensor.blocked.questions import Output
+from dtensor.blocked.totals import Tile, survey
+from dtensor.io import as_array, as_dask
+from dtensor.kernels.forms import Form, Kruskal, Tucker
+from dtensor.kernels.products import Array, expand, inner_along, without
+from dtensor.kernels.reading import GapFound
+from dtensor.models import Model, Preprocessing, labels_of
+from dtensor.models.indexing import take
+from dtensor.models.labels import is_labelled
+from dtensor.models.misfit import in_double
+from dtensor.models.units import hide
+from dtensor.preprocessing import prepare
+from dtensor.solvers.cp.updates import solve_rows
+
+
+def transform(model: Model, new: Any, mode: int) -> Any:
+    """See `Model.transform`."""
+    new = model._in_mode_order(_with_mode(model, new, mode), realign=False)
+    tensor = as_blocked(new)
+    rows = _matching_rows(model, new, tensor, mode)
+    whole = _design(in_double(model.form), mode, tensor)
+    # The size of the model is set aside, so that Gram matrices stay in range in any units.
+    size = float(np.abs(whole[0]).max()) or 1.0
+    whole = type(whole)(whole[0] / size, list[Any](whole.factors))
+    form = take(whole, rows)
+
+    with serial_blas():
+        tensor = _as_fitted(model, tensor, mode, rows)
+        gram, rhs, unit = _equations(tensor, form, mode)
+        if tensor.is_sparse and not tensor.has_gaps:  # labels that it lacks are slices of zeros
+            gram = _gram(whole, mode)
+        nonnegative = mode in model.nonnegative
+        scores = solve_rows(gram, rhs, np.zeros_like(rhs), nonnegative) / (unit * size)
+    if gram.ndim == 3:
+        scores[~gram.any(axis=(1, 2))] = np.nan
+    scores = scores.astype(np.result_type(model.dtype, tensor.dtype))
+    labels = labels_of(new)
+    return scores if labels is None else labels.label_factor(scores, mode)
+
+
+def _with_mode(model: Model, new: Any, mode: int) -> Any:
+    """`new`, with an axis for `mode` if it is one slice."""
+    new = model._in_mode_order(new, realign=False)
+    if is_labelled(new):
+        dim = model._labels_or_default().dims[mode]
+        single = new.ndim == model.ndim - 1 and dim not in new.dims
+        return new.expand_dims(dim, mode) if single else new
+    if len(as_array(new).shape) == model.ndim - 1:
+        return as_dask(new)[(slice(None),) * mode + (None,)]
+    return new
+
+
+def _matching_rows(model: Model, new: Any, tensor: BlockedTensor, mode: int) -> dict[int, Array]:
+    """The model's rows for the new data's labels, in each other mode where they differ."""
+    rows, labels = {}, model.labels
+    if labels is not None and is_labelled(new):
+        if new.dims != labels.dims:
+            raise ValueError(f"The data has dimensions {new.dims}, but the model {labels.dims}.")
+        for m, dim in enumerate(labels.dims):
+            ours, theirs = labels.index(m), new.indexes.get(dim)
+            if m == mode or ours is None or theirs is None or ours.equals(theirs):
+                continue
+            rows[m] = labels.locate(m, theirs, model.shape[m])
+            if (unknown := rows[m] < 0).any():
+                raise ValueError(
+                    f"The model does not know {unknown.sum()} of the labels of {dim!r}, such as "
+                    f"{theirs[unknown][0]}. Select those that it was fitted to."
+                )
+    needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
+    if len(needed) != tensor.ndim or any(
+        m != mode and n != tensor.shape[m] for m, n in enumerate(needed)
+    ):
+        wanted = ", ".join("any" if m == mode else str(n) for m, n in enumerate(needed))
+        raise ValueError(f"The new data has shape {tensor.shape}, but needs ({wanted}).")
+    return rows
+
+
+def _design(form: Form, mode: int, tensor: BlockedTensor) -> Form:
+    """The form with a blank factor of the new length in `mode`."""
+    head, factors = form[0], list[Any](form.factors)
+    if factors[mode] is None:  # the unknowns are a whole slice of the core
+        others = head.shape[:mode] + head.shape[mode + 1 :]
+        count = math.prod(others)
+        tensor.budget.require(8 * count**2, "the equations of a core slice", "compress that mode")
+        head = np.moveaxis(np.eye(count).reshape(count, *others), 0, mode)
+    rank = len(head) if isinstance(form, Kruskal) else head.shape[mode]
+    factors[mode] = np.broadcast_to(0.0, (tensor.shape[mode], rank))
+    return type(form)(head, factors)
+
+
+def _as_fitted(
+    model: Model, tensor: BlockedTensor, mode: int, rows: dict[int, Array]
+) -> BlockedTensor:
+    """The new data as the fit saw its own: with the unobserved places hidden, centred, scaled."""
+
+    def matched(array: Any) -> Array:
+        for m, wanted in rows.items():
+            array = array.take(wanted, m) if array.shape[m] > 1 else array
+        return array
+
+    tensor = hide(tensor, [matched(mask) for mask in model.unobserved if mask.shape[mode] == 1])
+    units = model.preprocessing or Preprocessing()
+    center = () if mode in units.centered else units.centered
+    scale = units.scaled if mode in units.scaled else ()
+    if units.centered and not center:
+        tensor = Preprocessing(offset=matched(units.offset)).apply(tensor)
+    tensor, _ = prepare(tensor, center, scale)
+    if units.scaled and not scale:
+        tensor = Preprocessing(scale=matched(units.scale)).apply(tensor)
+    return tensor
+
+
+def _equations(tensor: BlockedTensor, form: Form, mode: int) -> tuple[Array, Array, float]:
+    """One Gram matrix or one per row, the right sides, and the unit that the data was read in."""
+    count, rank = np.asarray(form.factors[mode]).shape
+    if not tensor.is_sparse and 8 * count * rank**2 <= tensor.budget.room / 8:
+        # There is room for a matrix per row, so a late gap need not cost a second pass.
+        shapes = (count, rank), (count, rank * (rank + 1) // 2), (count, 1)
+        outputs = [Output(shape, (mode, None)) for shape in shapes]
+        (rhs, triangles, gaps), unit = survey(
+            tensor, _tile_equations, outputs, lambda box: (form.cut(box), mode)
+        )
+        if not gaps.any():
+            return _gram(form, mode), rhs, unit
+        grams = np.empty((count, rank, rank))
+        i, j = np.triu_indices(rank)
+        grams[:, i, j] = grams[:, j, i] = triangles
+        return grams, rhs, unit
+    while True:
+        try:
+            if tensor.has_gaps:
+                return *tensor.row_equations(form, mode), tensor.scale
+            return _gram(form, mode), _rhs(tensor.views, tensor.mttkrp, form, mode), tensor.scale
+        except GapFound:
+            tensor.accept_gaps()
+        except Rescaled:
+            continue
+
+
+def _tile_equations(tile: Tile, form: Form, mode: int) -> list[Array]:
+    block, count = tile.kernels, tile.block.shape[mode]
+    if not tile.seen.all():
+        return [*block.rows(form, mode), np.ones((count, 1))]
+    gram = _gram(form, mode)
+    triangles = np.tile(gram[np.triu_indices(len(gram))], (count, 1))
+    return [_rhs(block.project, block.mttkrp, form, mode), triangles, np.zeros((count, 1))]
+
+
+def _gram(form: Form, mode: int) -> Array:
+    grams = [None if f is None else f.T @ f for f in without(form.factors, mode)]
+    if isinstance(form, Tucker):
+        return inner_along(expand(form.core, grams), form.core, mode)
+    return math.prod((g for g in grams if g is not None), start=np.outer(form[0], form[0]))
+
+
+def _rhs(project: Any, mttkrp: Any, form: Form, mode: int) -> Array:
+    if isinstance(form, Tucker):
+        return project(form.factors, [(mode,)], [form.core])[0]
+    return mttkrp(form.factors, [(mode,)])[0] * form.weights

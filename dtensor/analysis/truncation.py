@@ -1,0 +1,132 @@
+"""A Tucker model's spectra, and smaller models from it. Neither reads data."""
+
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dtensor import options
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, energy, expand, unfold
+from dtensor.models import Report, TuckerModel, from_form
+from dtensor.models.misfit import in_double
+from dtensor.solvers.tucker.truncation import (
+    best_rotations,
+    corner,
+    dropped_energy,
+    rotate,
+    shrink,
+)
+
+_TOL = 1e-4  # of the energy that truncation drops
+
+
+def _orthonormal(model: TuckerModel) -> tuple[Tucker, float]:
+    """The model with orthonormal factors and a core whose peak is 1, and what was divided out."""
+    if not isinstance(model, TuckerModel):
+        raise TypeError(
+            "Only Tucker models have spectra and can be truncated: the best CP model of one rank "
+            "is no part of the next. Use select_rank."
+        )
+    core, factors = in_double(model.form)
+    parts = [(None, None) if f is None else np.linalg.qr(f) for f in factors]
+    core = expand(core, [r for _, r in parts])
+    size = float(np.abs(core).max()) or 1.0
+    return Tucker(core / size, [q for q, _ in parts]), size
+
+
+def spectra(model: TuckerModel) -> list[Array]:
+    """See `TuckerModel.spectra`."""
+    (core, _), size = _orthonormal(model)
+    return [size * np.linalg.svdvals(unfold(core, mode)) for mode in range(model.ndim)]
+
+
+def truncate(model: TuckerModel, rank: Any, max_error: float | None) -> TuckerModel:
+    """See `TuckerModel.truncate`."""
+    if (rank is None) == (max_error is None):
+        raise TypeError("Give either rank or max_error, and not both.")
+    if model.nonnegative:
+        raise ValueError("Truncation would make this model's factors negative. Fit a lower rank.")
+    began = time.perf_counter()
+    wide, size = _orthonormal(model)
+    if max_error is not None:
+        allowed = _affordable(model, options.number(max_error, "max_error"), size)
+        wide, ranks = shrink(wide, allowed)
+    else:
+        ranks = _lower_ranks(model, rank)
+        wide = rotate(wide, best_rotations(wide.core, ranks, math.inf))
+        tol = _TOL * dropped_energy(wide.core, ranks)
+        wide = rotate(wide, best_rotations(wide.core, ranks, tol))
+    core, factors = corner(wide, ranks)
+    lost = math.sqrt(dropped_energy(wide.core, ranks))
+    error, report = _account(model, lost * size, lost / (math.sqrt(energy(wide.core)) or 1))
+    smaller = from_form(
+        Tucker(core * size, factors),
+        dtype=model.dtype,
+        error=error,
+        report=replace(report, seconds=time.perf_counter() - began),
+        labels=model.labels,
+        preprocessing=model.preprocessing,
+        unobserved=model.unobserved,
+    )
+    assert isinstance(smaller, TuckerModel)
+    return smaller
+
+
+def _lower_ranks(model: TuckerModel, rank: Any) -> list[int | None]:
+    """`None`, or a name left out, keeps a mode as it is."""
+    dims = model.labels.dims if model.labels else None
+    wanted = options.tucker_ranks(rank, model.shape, dims)
+    if isinstance(rank, int | np.integer):
+        return [now and min(now, int(rank)) for now in model.rank]
+    for mode, (new, now) in enumerate(zip(wanted, model.rank)):
+        if new is not None and new > (now or 0):
+            state = "is uncompressed" if now is None else f"has rank {now}"
+            raise ValueError(
+                f"Truncation cannot give {options.mode_name(mode, dims)} rank {new}: it {state}."
+            )
+    return [new or now for new, now in zip(wanted, model.rank)]
+
+
+def _affordable(model: TuckerModel, max_error: float, size: float) -> float:
+    """The squared norm that the core, over `size`, can lose while the error stays in bounds."""
+    error, report, units = model.error, model.report, model.preprocessing
+    if report is None or report.norm is None or not (error is not None or report.projection):
+        raise ValueError(
+            "This model's error on its data is not known, so no bound can be guaranteed. "
+            "Truncate it to a rank."
+        )
+    norm, projection = report.norm, report.projection
+    if (
+        units is not None or error is None
+    ):  # as in a fit, the bound concerns the centred and scaled tensor
+        if not projection:
+            raise ValueError(
+                "With centring or scaling, only the projection of complete data can be truncated "
+                "to a bound. Truncate this model to a rank, or fit again with max_error."
+            )
+        error = report.history[-1]
+        norm = size * math.sqrt(energy(model.core / np.float64(size)) / (1 - error**2 or 1))
+    if max_error < error:
+        raise ValueError(f"max_error={max_error:g} is below this model's own error, {error:.4g}.")
+    bound = max(max_error - 2 * float(np.finfo(model.dtype).eps), error)
+    # Unless what is dropped is orthogonal to the residual, the two errors may simply add.
+    room = bound**2 - error**2 if projection else (bound - error) ** 2
+    return room * (norm / size) ** 2
+
+
+def _account(model: TuckerModel, lost: float, share: float) -> tuple[float | None, Report]:
+    """The error and report after losing a part of norm `lost`, which is `share` of the model."""
+    old = model.report or Report("", "", (), 0.0, 0.0)
+    report = Report("truncate", "converged", (), 0.0, 0.0, norm=old.norm, projection=old.projection)
+    fitted = old.history[-1] if model.preprocessing and old.history else model.error
+    fitted = old.error_estimate if fitted is None else fitted
+    if fitted is not None:
+        fitted = math.hypot(fitted, share * math.sqrt(max(1 - fitted**2, 0)))
+        report = replace(report, history=(fitted,))
+    scaled = model.preprocessing is not None and model.preprocessing.scaled
+    if model.error is not None and old.norm is not None and old.projection and not scaled:
+        return math.hypot(model.error, lost / (old.norm or 1)), report
+    return None, replace(report, error_estimate=None if model.preprocessing else fitted)

@@ -1,0 +1,108 @@
+"""Choosing a CP rank."""
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import Counted, true_error
+
+import dtensor as dt
+from dtensor.analysis import select_rank
+
+
+def planted(shape, rank, **options):
+    return np.asarray(dt.synthetic.cp(shape, rank, **options)[0])
+
+
+def test_amino_has_three_components(data):
+    found = select_rank(np.load(data / "amino/amino.npy"), range(1, 9))
+    assert found.rank == 3
+    assert found.error[2] == pytest.approx(0.025049, rel=1e-3)
+    assert "inconsistent" in found.reason
+
+
+def test_the_planted_rank_is_found():
+    right = 0
+    for seed in range(10):
+        rank, noise, collinearity = 2 + seed % 5, 0.1 + 0.1 * (seed % 4), (None, 0.6)[seed % 2]
+        x = planted((40, 35, 30), rank, noise=noise, collinearity=collinearity, seed=seed)
+        right += select_rank(x, 8, starts=3).rank == rank
+    assert right >= 9
+
+
+@pytest.mark.parametrize("options", [{}, {"nonnegative": True}])
+def test_a_store_is_read_at_most_five_times_and_the_figures_are_true(options, tmp_path):
+    x = planted((90, 70, 60), 3, noise=0.05, bumps=0.2)
+    source = Counted(x, (30, 35, 20))
+    found = select_rank(source.dask, 8, starts=2, **options)
+    assert found.rank == 3
+    assert source.passes == pytest.approx(found.passes)
+    assert found.passes <= 5
+    stored = zarr.create_array(tmp_path / "x.zarr", data=x, chunks=(30, 35, 20))
+    assert select_rank(stored, 4, starts=2, **options).passes <= 5
+    for i, model in enumerate(found.models.values()):
+        assert found.error[i] == model.error == pytest.approx(true_error(x, model))
+        missed = np.linalg.norm(x[found.held_out] - model[found.held_out])
+        assert found.held_out_error[i] == pytest.approx(missed / np.linalg.norm(x[found.held_out]))
+    assert found.core_consistency[2] == pytest.approx(found.models[3].core_consistency(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "gaps", "options"),
+    [
+        ((90, 70, 60), 0, {}),
+        ((90, 70, 60), 0, {"center": 0, "scale": 1}),
+        ((20, 20, 20), 0, {}),
+        ((12, 11, 10), 0.2, {"center": 0}),
+    ],
+)
+def test_held_out_entries_reach_no_fit(shape, gaps, options):
+    x = planted(shape, 2, noise=0.1)
+    x[np.random.default_rng(0).random(shape) < gaps] = np.nan
+    before = select_rank(da.from_array(x, 32), 3, starts=2, **options)
+    x[before.held_out] += 50
+    after = select_rank(da.from_array(x, 32), 3, starts=2, **options)
+    for rank in before.ranks:
+        assert_array_equal(before.models[rank].to_numpy(), after.models[rank].to_numpy())
+    assert_array_equal(before.agreement, after.agreement)
+    assert (after.held_out_error > 1.05 * before.held_out_error).all()
+
+
+@pytest.mark.parametrize("kind", ["gaps", "observed", "zeros"])
+def test_gaps_and_sparse_tensors(kind):
+    rng = np.random.default_rng(0)
+    factors = [rng.random((n, 2)) * (rng.random((n, 2)) < 0.5) for n in (30, 25, 20)]
+    x = np.einsum("ir,jr,kr->ijk", *factors)
+    x += 0.01 * rng.normal(size=x.shape) * ((x > 0) | (kind != "zeros"))
+    x[rng.random(x.shape) < 0.4 * (kind != "zeros")] = np.nan
+    given = x
+    if kind != "gaps":
+        fill = 0.0 if kind == "zeros" else np.nan
+        given = pytest.importorskip("sparse").COO.from_numpy(x, fill_value=fill)
+    found = select_rank(given, 3, starts=2)
+    assert found.rank == 2
+    assert_allclose(found.error, [true_error(x, model) for model in found.models.values()])
+    assert found.held_out_error[1] == pytest.approx(found.error[1], rel=0.5)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_units_do_not_matter(unit):
+    x = planted((20, 20, 20), 2, noise=0.1)
+    usual, extreme = (select_rank(x * u, 2, starts=2) for u in (1, unit))
+    assert_allclose(extreme.error, usual.error, rtol=1e-4)
+    assert_allclose(extreme.core_consistency, usual.core_consistency, atol=0.1)
+
+
+def test_exact_and_empty_tensors():
+    assert select_rank(planted((70, 70, 70), 3), 5, starts=2).rank == 3
+    assert select_rank(np.zeros((9, 8, 7)), 2, starts=2).rank == 1
+    assert "try higher" in select_rank(planted((20, 20, 20), 3), 2, starts=2).reason
+
+
+@pytest.mark.parametrize("bad", [{"ranks": []}, {"ranks": [0]}, {"starts": 1}, {"holdout": 0.9}])
+def test_bad_options_are_refused_before_any_read(bad):
+    source = Counted(np.ones((4, 4, 4)), 2)
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        select_rank(source.dask, **{"ranks": 2} | bad)
+    assert source.passes == 0
