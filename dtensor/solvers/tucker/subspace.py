@@ -15,38 +15,14 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import (
-    Array,
-    Factors,
-    contract,
-    energy,
-    only,
-    project,
-    unfold,
-    without,
-)
-from dtensor.kernels.subspaces import leading, orthonormal, outside, widen
-from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
+from dtensor.kernels.products import Factors, energy, only
+from dtensor.kernels.subspaces import orthonormal, widen
+from dtensor.solvers.driver import Solver, State, assess, relative_gain
+from dtensor.solvers.tucker.first_pass import sampled_bases, with_scouts
 from dtensor.solvers.tucker.schedule import alternation, view_bytes
-from dtensor.solvers.tucker.truncation import (
-    Ranks,
-    best_rotations,
-    compressed,
-    corner,
-    narrow,
-    rotate,
-)
-from dtensor.solvers.tucker.updates import (
-    PROBES,
-    from_sample,
-    has_gap,
-    probed_part,
-    refine,
-    scout,
-    update,
-)
-
-_FIBRES_PER_COLUMN = 256  # noise then leaves a sampled basis about 0.2% above the best error
+from dtensor.solvers.tucker.simultaneous import update_all
+from dtensor.solvers.tucker.truncation import Ranks, compressed, corner
+from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
 
 
 class SubspaceIteration(Solver):
@@ -92,9 +68,7 @@ class SubspaceIteration(Solver):
         error = state.error if state else 0.0
         sets = alternation(tensor, widths)
         if sets is None:
-            bases = self.padded(known, widths, rng)
-            new = self._all_modes(bases, ranks, carry.get("row_spaces"), error, rng)
-            return new if state is None else _guarded(new, state, number)
+            return self._all_modes(self.padded(known, widths, rng), ranks, state, number, rng)
         if state is None:
             return self._first_view(known, ranks, sets, rng)
         stale = carry.get("contracted", ())
@@ -131,16 +105,8 @@ class SubspaceIteration(Solver):
     ) -> State:
         tensor, widths, known = self.tensor, self.widths(ranks), list(known)
         contracted = sets[0]
-        counts = {modes: self._fibre_count(modes, ranks) for modes in sets}
-        if self.init is None and any(counts.values()):
-            # The shorter mode's sample is cheaper, and less likely to be cut short.
-            contracted = min(filter(counts.get, sets), key=lambda modes: tensor.shape[modes[0]])
-            for mode in contracted:
-                width = widths[mode] or 0
-                basis, missed = from_sample(tensor.fibres(mode, counts[contracted], rng), width)
-                known[mode] = basis[:, : max(width - PROBES, 1)] if width < len(basis) else basis
-                if width < len(basis) and not can_subtract(tensor, missed):
-                    tensor.require_double()
+        if self.init is None and (sampled := sampled_bases(tensor, sets, ranks, widths, rng)):
+            contracted, known = tuple(sampled), [*map(sampled.get, range(tensor.ndim))]
         elif self.init is None:
             # Random columns miss more than sampled ones, so take more of them.
             wider = [w and min(3 * w, n) for w, n in zip(widths, tensor.shape)]
@@ -151,20 +117,6 @@ class SubspaceIteration(Solver):
         bases = self.padded(known, widths, rng)
         probed = known[contracted[0]] is not None
         return self._one_view(bases, ranks, contracted, order, 0.0, rng, self.init is None, probed)
-
-    def _fibre_count(self, modes: Modes, ranks: Ranks) -> int:
-        """How many fibres to start each of `modes` from. With none, they start at random."""
-        tensor, limit = self.tensor, self.tensor.meter.limit
-        # Under a tight limit, a whole pass does more good than a sample.
-        if (limit <= 3 and limit % 1 < 0.25) or not all(map(tensor.can_sample, modes)):
-            return 0
-        # Probes find what a sample missed only in a view that keeps two modes.
-        if len(modes) > 1 and not (tensor.source.resident and len(modes) + 2 <= tensor.ndim):
-            return 0
-        rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
-        most = max(min(tensor.budget.room // 4, tensor.size // len(modes)) // 8, 2**16) // length
-        count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
-        return count if count >= 2 * rank else 0
 
     def _one_view(
         self,
@@ -191,12 +143,7 @@ class SubspaceIteration(Solver):
             wide = refine(view, start, ranks, order, tol, rng)
         bases = list(wide.factors)
         if probed:
-            seen = probed_part(values, contracted, tensor.shape)
-            for mode in order:
-                basis = bases[mode]
-                if (ranks[mode] or 0) + PROBES <= basis.shape[1] < len(basis):
-                    found = scout(seen, mode, basis[:, :-PROBES], rng)
-                    bases[mode] = orthonormal(np.hstack([basis[:, :-PROBES], found]))
+            bases = with_scouts(bases, ranks, values, contracted, rng)
         gap = probed and has_gap(wide.core, ranks, tol)
         return self.conclude(wide, ranks, {"bases": bases, "contracted": contracted, "gap": gap})
 
@@ -204,77 +151,21 @@ class SubspaceIteration(Solver):
         self,
         bases: list[Any],
         ranks: Ranks,
-        row_spaces: Tucker | None,
-        error: float,
+        old: State | None,
+        number: int,
         rng: np.random.Generator,
     ) -> State:
-        tensor, modes, widths = self.tensor, compressed(ranks), self.widths(ranks)
-        shape = [w or n for w, n in zip(widths, tensor.shape)]
-        # A view that is itself too large is reduced to one step of power iteration.
-        against = {
-            mode: _row_space(row_spaces, shape, mode, ranks, rng)
-            for mode in modes
-            if view_bytes(tensor, widths, tuple(set(modes) - {mode})) > tensor.budget.room / 4
-        }
-        keeps = [(mode,) for mode in modes]
-        *views, core = tensor.views(bases, [*keeps, ()], [*map(against.get, modes), None])
-        core = core.astype(np.float64)
-        tol = self._negligible(error) if error else np.inf
-        rotations = best_rotations(core, ranks, tol)
-        wide = rotate(Tucker(core, bases), rotations)
-        updated, gain = list(bases), 0.0
-        for mode in modes:
-            view, rank = views.pop(0).astype(np.float64, copy=False), ranks[mode] or 0
-            if mode in against:
-                focus, updated[mode] = view[:, :rank], orthonormal(view)
-            else:
-                focus = unfold(project(view, without(narrow(rotations, ranks), mode)), mode)
-                view = unfold(view, mode)
-                cold = not error and self.init is None  # random bases have no best columns
-                basis = orthonormal(view @ (view.T @ bases[mode])) if cold else bases[mode]
-                updated[mode] = update(view, view if cold else focus, basis, rank, tol, rng)
-            old, new = np.asarray(wide.factors[mode])[:, :rank], updated[mode][:, :rank]
-            if not error or can_subtract(tensor, error**2):
-                gain += energy(new.T @ focus) - energy(old.T @ focus)
-            else:
-                gain += energy(outside(focus, old)) - energy(outside(focus, new))
-        # The core that the updated bases would have, if they span the data.
-        inverses = [
-            None if old is None else np.linalg.pinv(old.T @ new[:, :rank], 0.02).T
-            for old, new, rank in zip(bases, updated, ranks)
-        ]
-        carry: dict[str, Any] = {"bases": updated}
-        if against:
-            carry["row_spaces"] = Tucker(core, inverses)
-        state = self.conclude(wide, ranks, carry)
+        carry = old.carry if old else {}
+        tol = self._negligible(old.error) if old else math.inf
+        cold = old is None and self.init is None
+        step = update_all(self.tensor, bases, ranks, carry.get("guess"), tol, cold, rng)
+        ahead = {"bases": step.bases, "guess": step.guess, "earlier": old and old.error}
+        new = self.conclude(step.wide, ranks, ahead)
         # This pass shows what the next would gain, so none is spent on confirming that.
-        change = relative_gain(tensor, gain, state.error)
-        return replace(state, change=change if error or self.init is not None else math.inf)
-
-
-def _guarded(new: State, old: State, number: int) -> State:
-    """Updating all modes at once need not descend. Keep the better model, and notice a stall."""
-    carry = {**new.carry, "earlier": old.error}
-    change = new.change
-    if number > 3 and change is not None and old.carry.get("earlier"):
-        change = min(change, 1 - new.error / old.carry["earlier"])
-    if new.error > old.error and new.form.core.shape == old.form.core.shape:
-        return replace(old, change=change, carry={**carry, "wide": old.carry.get("wide")})
-    return replace(new, change=change, carry=carry)
-
-
-def _row_space(
-    guess: Tucker | None, shape: Sequence[int], mode: int, ranks: Ranks, rng: np.random.Generator
-) -> Array:
-    """A tensor of `shape` with orthonormal slices along `mode`, the first spanning the core's."""
-    others = [n for m, n in enumerate(shape) if m != mode]
-    columns = np.empty((math.prod(others), 0))
-    if guess is not None:
-        core = project(guess.core, without(guess.factors, mode))
-        for m, size in enumerate(shape):
-            if m != mode and ranks[m] is not None:
-                core = contract(core, np.eye(core.shape[m], size), m)
-        columns = leading(unfold(core, mode).T, min(ranks[mode] or 0, len(columns)))
-    slices = np.zeros((shape[mode], len(columns)))
-    slices[: len(columns)] = widen(columns, min(slices.shape), rng).T
-    return np.moveaxis(slices.reshape(shape[mode], *others), 0, mode)
+        change = relative_gain(self.tensor, step.gain, new.error)
+        # But updating all modes at once need not descend, or keep that promise.
+        if number > 3 and carry.get("earlier"):
+            change = min(change, 1 - new.error / carry["earlier"])
+        if old and new.error > old.error and new.form.core.shape == old.form.core.shape:
+            return replace(old, change=change, carry={**new.carry, "wide": carry.get("wide")})
+        return replace(new, change=change)

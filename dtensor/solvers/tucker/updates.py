@@ -8,7 +8,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, energy, project, unfold, without
-from dtensor.kernels.subspaces import improve, leading, orthonormal, outside, power_step
+from dtensor.kernels.subspaces import improve, orthonormal, outside, power_step
 from dtensor.solvers.tree import projections
 from dtensor.solvers.tucker.truncation import Ranks, best_rotations, corner, narrow, rotate
 
@@ -81,38 +81,3 @@ def has_gap(core: Array, ranks: Ranks, tol: float) -> bool:
     The modes then barely affect each other, and one update of each is enough.
     """
     return energy(core) - energy(core[tuple(map(slice, ranks))]) <= 20 * tol
-
-
-def from_sample(fibres: Array, width: int) -> tuple[Array, float]:
-    """A basis from some fibres, and the share of their squared norm that it misses."""
-    few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))].astype(np.float64)
-    image = power_step(fibres, leading(few, width)).astype(np.float64)
-    total = energy(fibres)
-    return leading(image, width), 1 - energy(image) / total if total else 1.0
-
-
-def probed_part(view: Array, contracted: Sequence[int], shape: Sequence[int]) -> Array:
-    """What the probes saw, magnified to stand for all that the bases leave out."""
-    if len(contracted) == 1:
-        probes = np.moveaxis(view, contracted[0], 0)[-PROBES:]
-        return np.moveaxis(np.stack(list(probes)), 0, contracted[0])
-    view = view.copy()
-    for mode in contracted:
-        outside_basis = shape[mode] - view.shape[mode] + PROBES
-        np.moveaxis(view, mode, 0)[-PROBES:] *= np.sqrt(outside_basis / PROBES)
-    return view
-
-
-def scout(probed: Array, mode: int, basis: Array, rng: np.random.Generator) -> Array:
-    """The strongest directions outside one mode's basis in what the probes saw.
-
-    A sample cannot show an event that lies between its fibres. The probes see it, but too
-    faintly to compete for a place in the basis, so it is given one for the next pass.
-    """
-    order = np.argsort([-stride for stride in probed.strides])  # the fibres' order is immaterial
-    fibres = unfold(probed.transpose(order), list(order).index(mode))
-    found = rng.standard_normal((len(basis), PROBES))
-    for _ in range(2):
-        found = orthonormal(outside(found, basis)).astype(probed.dtype)
-        found = fibres @ (fibres.T @ found)
-    return outside(found, basis)

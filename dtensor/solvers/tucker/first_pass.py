@@ -1,0 +1,94 @@
+"""What the default Tucker contracts with before it has read anything whole."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.products import Array, energy, unfold
+from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
+from dtensor.solvers.driver import can_subtract
+from dtensor.solvers.tucker.truncation import Ranks
+from dtensor.solvers.tucker.updates import PROBES
+
+_FIBRES_PER_COLUMN = 256  # noise then leaves a sampled basis about 0.2% above the best error
+
+
+def sampled_bases(
+    tensor: BlockedTensor,
+    sets: Sequence[Modes],
+    ranks: Ranks,
+    widths: Ranks,
+    rng: np.random.Generator,
+) -> dict[int, Array]:
+    """Bases for the modes in one of `sets`, leaving room for probes. Empty if no sample is cheap."""
+    counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
+    # The shorter mode's sample is cheaper, and less likely to be cut short.
+    modes = min(counts, key=lambda modes: tensor.shape[modes[0]], default=())
+    bases = {}
+    for mode in modes:
+        width = widths[mode] or 0
+        bases[mode], missed = _from_fibres(tensor.fibres(mode, counts[modes], rng), width)
+        if width < tensor.shape[mode]:
+            bases[mode] = bases[mode][:, : max(width - PROBES, 1)]
+            if not can_subtract(tensor, missed):
+                tensor.require_double()
+    return bases
+
+
+def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
+    # Under a tight limit, a whole pass does more good than a sample.
+    limit = tensor.meter.limit
+    if (limit <= 3 and limit % 1 < 0.25) or not all(map(tensor.can_sample, modes)):
+        return 0
+    # With several modes sampled, probes are sensitive enough only in a view that keeps two.
+    if len(modes) > 1 and not (tensor.source.resident and len(modes) + 2 <= tensor.ndim):
+        return 0
+    rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
+    most = max(min(tensor.budget.room // 4, tensor.size // len(modes)) // 8, 2**16) // length
+    count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
+    return count if count >= 2 * rank else 0
+
+
+def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:
+    """A basis, and the share of the fibres' squared norm that it misses."""
+    few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))].astype(np.float64)
+    image = power_step(fibres, leading(few, width)).astype(np.float64)
+    total = energy(fibres)
+    return leading(image, width), 1 - energy(image) / total if total else 1.0
+
+
+def with_scouts(
+    bases: Sequence[Array | None],
+    ranks: Ranks,
+    view: Array,
+    contracted: Modes,
+    rng: np.random.Generator,
+) -> list[Array | None]:
+    """`bases`, the last spare columns of the kept modes replaced with what the probes found.
+
+    A sample cannot show an event that lies between its fibres. The probes see it, but too
+    faintly to compete for a place in a basis, so it is given one for the next pass.
+    """
+    if len(contracted) == 1:
+        probes = np.moveaxis(view, contracted[0], 0)[-PROBES:]
+        seen = np.moveaxis(np.stack(list(probes)), 0, contracted[0])
+    else:
+        seen = view.copy()
+        for mode in contracted:  # the probes stand for all that the basis leaves out
+            left_out = len(np.asarray(bases[mode])) - view.shape[mode] + PROBES
+            np.moveaxis(seen, mode, 0)[-PROBES:] *= np.sqrt(left_out / PROBES)
+    order = sorted(range(view.ndim), key=lambda mode: -seen.strides[mode])
+    scouted = list(bases)
+    for mode, (basis, rank) in enumerate(zip(bases, ranks)):
+        if basis is None or rank is None or mode in contracted:
+            continue
+        if rank + PROBES <= basis.shape[1] < len(basis):
+            basis, fibres = basis[:, :-PROBES], unfold(seen.transpose(order), order.index(mode))
+            found = rng.standard_normal((len(basis), PROBES))
+            for _ in range(2):
+                found = orthonormal(outside(found, basis)).astype(fibres.dtype)
+                found = fibres @ (fibres.T @ found)
+            scouted[mode] = orthonormal(np.hstack([basis, outside(found, basis)]))
+    return scouted

@@ -1,0 +1,97 @@
+"""Updating every mode's basis from one pass, for tensors whose larger views do not fit."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array, contract, energy, project, unfold, without
+from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step, widen
+from dtensor.solvers.driver import can_subtract
+from dtensor.solvers.tucker.schedule import view_bytes
+from dtensor.solvers.tucker.truncation import Ranks, best_rotations, compressed, narrow, rotate
+from dtensor.solvers.tucker.updates import update
+
+
+class Step(NamedTuple):
+    wide: Tucker
+    """The model in the bases that the pass contracted with."""
+    bases: list[Any]
+    """For the next pass."""
+    gain: float
+    """The squared norm that those should add."""
+    guess: Tucker | None
+    """The core, with the matrices that take it to the next bases, if the next pass needs it."""
+
+
+def update_all(
+    tensor: BlockedTensor,
+    bases: list[Any],
+    ranks: Ranks,
+    guess: Tucker | None,
+    tol: float,
+    cold: bool,
+    rng: np.random.Generator,
+) -> Step:
+    """If `cold`, the bases are random. `tol` is a gain in squared norm too small to pursue."""
+    modes = compressed(ranks)
+    widths = [None if basis is None else basis.shape[1] for basis in bases]
+    shape = [w or n for w, n in zip(widths, tensor.shape)]
+    # A view that is itself too large is reduced to one step of power iteration.
+    against = {
+        mode: _row_space(guess, shape, mode, ranks, rng)
+        for mode in modes
+        if view_bytes(tensor, widths, tuple(set(modes) - {mode})) > tensor.budget.room / 4
+    }
+    keeps = [(mode,) for mode in modes]
+    *views, core = tensor.views(bases, [*keeps, ()], [*map(against.get, modes), None])
+    core = core.astype(np.float64)
+    rotations = best_rotations(core, ranks, tol)
+    wide = rotate(Tucker(core, bases), rotations)
+    subtract = can_subtract(tensor, 1 - energy(core) / (tensor.energy or 1))
+    updated, gain = list(bases), 0.0
+    for mode in modes:
+        view, rank = views.pop(0).astype(np.float64, copy=False), ranks[mode] or 0
+        if mode in against:
+            focus, updated[mode] = view[:, :rank], orthonormal(view)
+        elif cold:  # random bases have no best columns
+            focus = unfold(view, mode)
+            start = orthonormal(power_step(focus, bases[mode]))
+            updated[mode] = update(focus, focus, start, rank, tol, rng)
+        else:
+            focus = unfold(project(view, without(narrow(rotations, ranks), mode)), mode)
+            updated[mode] = update(unfold(view, mode), focus, bases[mode], rank, tol, rng)
+        old, new = np.asarray(wide.factors[mode])[:, :rank], updated[mode][:, :rank]
+        if cold:
+            gain = math.inf
+        elif subtract:
+            gain += energy(new.T @ focus) - energy(old.T @ focus)
+        else:
+            gain += energy(outside(focus, old)) - energy(outside(focus, new))
+    if not against:
+        return Step(wide, updated, gain, None)
+    inverses = [
+        None if old is None else np.linalg.pinv(old.T @ new[:, :rank], 0.02).T
+        for old, new, rank in zip(bases, updated, ranks)
+    ]
+    return Step(wide, updated, gain, Tucker(core, inverses))
+
+
+def _row_space(
+    guess: Tucker | None, shape: Sequence[int], mode: int, ranks: Ranks, rng: np.random.Generator
+) -> Array:
+    """A tensor of `shape` with orthonormal slices along `mode`, the first spanning the core's."""
+    others = [n for m, n in enumerate(shape) if m != mode]
+    columns = np.empty((math.prod(others), 0))
+    if guess is not None:
+        core = project(guess.core, without(guess.factors, mode))
+        for m, size in enumerate(shape):
+            if m != mode and ranks[m] is not None:
+                core = contract(core, np.eye(core.shape[m], size), m)
+        columns = leading(unfold(core, mode).T, min(ranks[mode] or 0, len(columns)))
+    slices = np.zeros((shape[mode], len(columns)))
+    slices[: len(columns)] = widen(columns, min(slices.shape), rng).T
+    return np.moveaxis(slices.reshape(shape[mode], *others), 0, mode)
