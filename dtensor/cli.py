@@ -152,7 +152,9 @@ def _info(source: str, variable: str | None = None) -> None:
     )
 
 
-def _reconstruct(source: str, output: str, overwrite: bool = False, quiet: bool = False, fill: bool = False) -> None:
+def _reconstruct(
+    source: str, output: str, overwrite: bool = False, quiet: bool = False, fill: bool = False
+) -> None:
     from dtensor.models.export import export
 
     if "://" in output:
@@ -214,7 +216,7 @@ def _describe_model(model: "Model") -> dict[str, object]:
         "model": type(model).__name__.removesuffix("Model"),
         **_describe_tensor(model),
         "rank": rank if isinstance(rank, int) else ",".join(map(str, rank)).lower(),
-        "parameters": f"{model.size:,} (compression {math.prod(model.shape) / model.size:,.1f}x)",
+        "parameters": f"{model.size:,} (compression {model.compression_ratio:,.1f}x)",
         "error": error,
         "fit": report
         and f"{report.method}, {report.stop_reason}; sweeps {report.sweeps}, "
