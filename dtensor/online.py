@@ -66,6 +66,8 @@ class OnlineTucker:
     spare : int, optional
         Columns that "auto" keeps beyond the rank, for directions that may yet grow. By default
         10, but 5 at order 4 and 2 above it.
+    tol : float
+        "auto" stops reading a block when a pass would lower its error by less than this share.
     memory, seed, progress
         As for `dtensor.tucker`.
 
@@ -86,6 +88,7 @@ class OnlineTucker:
         method: Any = "auto",
         nonnegative: Any = False,
         spare: int | None = None,
+        tol: float = 3e-3,
         memory: int | str | None = None,
         seed: int = 0,
         progress: bool | None = None,
@@ -97,6 +100,7 @@ class OnlineTucker:
         self._rank, self._nonnegative, self._progress = rank, nonnegative, progress
         self._spare = None if spare is None else options.integer(spare, "spare", 0)
         self._memory, self._seed = options.memory_bytes(memory), options.integer(seed, "seed", 0)
+        self._tol = options.number(tol, "tol")
         self._past: _Past | None = None
         self._model: TuckerModel | None = None
 
@@ -190,7 +194,7 @@ class OnlineTucker:
         fields = {
             "past": {k: v for k, v in vars(past).items() if k not in ("form", "labels")},
             "singleshot": self._settings and asdict(self._settings),
-            "options": {"spare": self._spare, "memory": self._memory, "seed": self._seed},
+            "options": {k: getattr(self, f"_{k}") for k in ("spare", "tol", "memory", "seed")},
         }
         metadata["stream"] = encode(fields, arrays)
         target = folder.Folder(path, storage_options)
@@ -238,9 +242,10 @@ class OnlineTucker:
             order = len(compressed(past.ranks))
             usual = 10 if order < 4 else 5 if order == 4 else 2
             spare = usual if self._spare is None else self._spare
+            plan = growth.Plan(past.ranks, spare, self._tol, seed)
             if past.blocks:
-                return growth.absorb(past.form, tensor, mode, past.ranks, spare, seed)
-            return growth.summary(tensor, past.ranks, spare, seed)
+                return growth.absorb(past.form, past.missed, tensor, mode, plan)
+            return growth.summary(tensor, plan)
         problem = TuckerProblem(past.ranks, seed, nonnegative=past.nonnegative)
         solver = Exact(tensor, problem, self._settings)
         if past.blocks:
@@ -272,6 +277,7 @@ class OnlineTucker:
             report=report,
             labels=past.labels,
             orthonormal=not past.nonnegative,
+            nonnegative=past.nonnegative,
         )
         assert isinstance(model, TuckerModel)
         return model

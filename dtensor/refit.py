@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, Rescaled, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, Rescaled, serial_blas
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Report, TuckerModel, labels_of
@@ -35,8 +35,9 @@ def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:
     if not isinstance(nonnegative, bool | np.bool_):
         raise TypeError(f"nonnegative must be True or False, not {nonnegative!r}.")
     began, x = time.perf_counter(), model._in_mode_order(x)
-    tensor = as_blocked(x)
-    model._check_shape(tensor.shape)
+    tensor = model._blocked(x)
+    if model.preprocessing is not None:
+        tensor = model.preprocessing.apply(tensor)
     factors = [None if f is None else f.astype(np.float64) for f in model.factors]
 
     def solve() -> State:
@@ -47,11 +48,20 @@ def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:
     core = state.form.core / tensor.scale
     single = model.dtype == tensor.dtype == np.float32
     dtype = np.float32 if single and np.abs(core).max() < np.finfo(np.float32).max else np.float64
-    seconds = time.perf_counter() - began
-    return TuckerModel(
+    # Listing every mode would say that the core is non-negative too.
+    signed_core = len(model.nonnegative) == model.ndim and core.min() < 0
+    refitted = TuckerModel(
         core.astype(dtype),
         [None if f is None else f.astype(dtype) for f in factors],
         error=state.error,
-        report=Report("refit-core", "converged", (state.error,), tensor.meter.passes, seconds),
         labels=labels_of(x) or model.labels,
+        preprocessing=model.preprocessing,
+        unobserved=model.unobserved,
+        nonnegative=() if signed_core else model.nonnegative,
     )
+    passes = tensor.meter.passes
+    if model.preprocessing is not None or model.unobserved:  # errors are in the data's own units
+        refitted.error, passes = refitted.score(x), passes + 1
+    seconds = time.perf_counter() - began
+    refitted.report = Report("refit-core", "converged", (state.error,), passes, seconds)
+    return refitted

@@ -86,3 +86,11 @@ def test_refit_core_refuses_other_shapes_and_gaps():
         model.refit_core(np.ones((8, 4, 5)))
     with pytest.raises(ValueError, match="complete data"):
         model.refit_core(np.full((8, 4, 6), np.nan))
+
+
+def test_refit_core_keeps_the_models_centring():
+    x = low_rank((12, 8, 6), (2, 2, 2), 0.1) + 50
+    model = dt.tucker(x, 2, center=0)
+    refitted = model.refit_core(x)
+    assert_allclose(refitted.to_numpy(), model.to_numpy(), atol=1e-8)
+    assert refitted.error == pytest.approx(model.error)

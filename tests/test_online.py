@@ -10,18 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Counted, dense, hooi, low_rank, true_error
 
 import dtensor as dt
+from benchmarks.singleshot.online import blocks
 
 METHODS = ["auto", "singleshot"]
-
-
-def blocks(x, first, steps):
-    """(block, mode) pairs that grow `x` from its corner `first`, by (mode, count) `steps`."""
-    shape = list(first)
-    yield x[tuple(map(slice, shape))], 0
-    for mode, count in steps:
-        box = [slice(n, n + count) if m == mode else slice(n) for m, n in enumerate(shape)]
-        shape[mode] += count
-        yield x[tuple(box)], mode
 
 
 def grown(x, first, steps, rank, **options):
@@ -92,6 +83,21 @@ def test_past_blocks_are_not_read_again(method):
     assert [store.passes for store in stores] == reads
     assert max(reads) <= 6
     assert true_error(x, stream.model) < 0.1
+
+
+@pytest.mark.parametrize("change", ["none", "event", "quieter, with an event", "zeros"])
+def test_a_steady_block_is_read_once_and_a_changed_one_again(change):
+    signal = low_rank((500, 100, 90), (3, 3, 3))
+    noise = 0.1 * np.random.default_rng(1).normal(size=signal.shape)
+    signal[250:] *= change != "zeros"
+    noise[250:] *= {"quieter, with an event": 0.9, "zeros": 0}.get(change, 1)
+    x = signal + noise
+    if "event" in change:  # of the energy that the quieter noise lacks
+        x[300:310, :10, :10] += 0.1 * np.sqrt(0.19 * x[250:].size / 1000)
+    store = Counted(x[250:], (50, 100, 90))
+    model = dt.OnlineTucker(4).partial_fit(x[:250]).partial_fit(store.dask).model
+    assert (store.passes == 1) == (change == "none")
+    assert model.score(x) <= 1.001 * dt.tucker(x, 4).error
 
 
 def test_only_one_factor_grows_with_the_stream():

@@ -187,6 +187,20 @@ def test_a_sweep_reads_twice_and_a_sampled_one_its_share(shape):
     assert reads_per_sweep(x, (2, *shape[1:]), "singleshot-inexact") == pytest.approx(0.4)
 
 
+@pytest.mark.parametrize("fraction", [0.1, 0.3, 0.8])
+def test_every_sweep_takes_the_fraction(fraction):
+    x = da.from_array(low_rank((20, 12, 10), (3, 3, 3), 0.2), (2, 12, 10))
+    assert (
+        sweeps(x, 3, 5, method=dt.Singleshot(fraction)).report.details["share"] == (fraction,) * 5
+    )
+
+
+def test_the_plateau_of_a_random_start_is_not_convergence():
+    x = low_rank((80, 80, 80), (2, 2, 2), 0.1)
+    method = dt.Singleshot(start="random", inner_steps=1)
+    assert dt.tucker(x, 2, method=method, tol=0.02).error < 0.8
+
+
 @pytest.mark.parametrize("closing", [0, 1, 2])
 def test_the_inexact_variant_closes_with_a_true_error(closing):
     x = low_rank((20, 12, 10), (3, 3, 3), 0.2)
@@ -227,6 +241,7 @@ def hard_inputs():
     }
 
 
+@pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
 @pytest.mark.parametrize("name", hard_inputs())
 @pytest.mark.parametrize("method", [*METHODS, "auto"])
 @pytest.mark.parametrize("nonnegative", [False, True])

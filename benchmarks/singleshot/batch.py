@@ -1,6 +1,5 @@
 """Batch fits: Singleshot on Indian Pines, and non-negative Tucker against TensorLy."""
 
-import time
 import warnings
 from functools import partial
 from typing import Any
@@ -57,6 +56,7 @@ def tensorly_hals(x: Array, target: float, patience: float, **options: Any) -> R
     """Its time to reach `target`, or where it is after `patience` seconds. Scoring is not timed."""
     from tensorly.decomposition import non_negative_tucker_hals
 
+    x = x / x.max()  # in the data's own units, TensorLy's float32 overflows
     data, start, seconds, sweeps = x.astype(np.float32), options.pop("init"), 0.0, 0
     name, reached = f"TensorLy HALS, {start} start, {options['algorithm']} core", None
     while seconds < patience and not (reached and reached <= target):
@@ -70,8 +70,6 @@ def tensorly_hals(x: Array, target: float, patience: float, **options: Any) -> R
 
 def nonnegative(patience: float = 6.0) -> list[Row]:
     """Non-negative Tucker on Indian Pines and on a 300³ tensor with 10% noise."""
-    from tensorly.decomposition import non_negative_tucker_hals
-
     rng = np.random.default_rng(0)
     planted = dt.TuckerModel(rng.random(RANKS) ** 4, [rng.random((300, r)) ** 4 for r in RANKS])
     synthetic = planted.to_numpy().astype(np.float32)
@@ -84,8 +82,7 @@ def nonnegative(patience: float = 6.0) -> list[Row]:
                 tensorly_hals(x, found[0]["error"], patience, init=init, algorithm="fista")
             )
         if name == "Indian Pines":
-            began, model = time.perf_counter(), non_negative_tucker_hals(x.astype(float), RANKS)
-            seconds = time.perf_counter() - began
-            found.append({"method": "TensorLy HALS", "error": error(x, model), "seconds": seconds})
+            for init in ("svd", "random"):  # to the error that it is usually left at
+                found.append(tensorly_hals(x, 0.0779, patience, init=init, algorithm="fista"))
         rows += [{"data": name} | row for row in found]
     return rows

@@ -122,7 +122,7 @@ def held_out(folder: Path | None, axes: Any) -> list[Row]:
         ax.plot([row[key] for row in rows], list(methods), "o")
         ax.set(title="Figure 1: " + key.replace("_", " "), ylim=(len(rows) - 0.5, -0.5))
         ax.grid(axis="y", alpha=0.3)
-    axes[1].set(xscale="log", yticklabels=[])
+    axes[1].set(xlim=0, yticklabels=[])
     return rows
 
 

@@ -17,6 +17,7 @@ GROWTH = [(0, 3000), (1, 200), (2, 40), (0, 3000), (1, 200), (2, 40), (0, 3000),
 
 
 def blocks(x: Any, first: Sequence[int], growth: Sequence[Any]) -> Iterator[tuple[Any, int]]:
+    """(block, mode) pairs that grow `x` from its corner `first`, by (mode, count) steps."""
     shape = list(first)
     yield x[tuple(map(slice, shape))], 0
     for mode, count in growth:
@@ -69,6 +70,7 @@ def toy_race(shrink: int = 1) -> list[Row]:
     tucker_ts(warm, (2, 2, 2))
     dt.OnlineTucker(2).partial_fit(warm)
     ours = {name: dt.OnlineTucker(RANKS, method=name) for name in ("auto", "singleshot")}
+    ours["auto, tol=1e-4"] = dt.OnlineTucker(RANKS, tol=1e-4)
     rivals = {multiple: TuckerTS(RANKS, multiple) for multiple in (10, 100)}
     late = TuckerTS(RANKS)
     updates = {

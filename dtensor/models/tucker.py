@@ -9,6 +9,7 @@ from dtensor.kernels.forms import Tucker
 from dtensor.models.base import Model, as_parameters, check_factor
 from dtensor.models.labels import Labels
 from dtensor.models.report import Report
+from dtensor.models.units import Preprocessing
 
 
 class TuckerModel(Model):
@@ -20,7 +21,7 @@ class TuckerModel(Model):
         Of shape (R_1, ..., R_N).
     factors : sequence of array or None
         Factor n has shape (I_n, R_n). `None` leaves its mode uncompressed.
-    error, report, labels : optional
+    error, report, labels, preprocessing, unobserved, nonnegative : optional
         See `Model`.
 
     Examples
@@ -40,6 +41,9 @@ class TuckerModel(Model):
         error: float | None = None,
         report: Report | None = None,
         labels: Labels | None = None,
+        preprocessing: Preprocessing | None = None,
+        unobserved: Sequence[ArrayLike] = (),
+        nonnegative: Sequence[int] = (),
     ) -> None:
         self.core, self.factors = as_parameters(core, factors)
         if self.core.ndim != len(self.factors):
@@ -50,7 +54,7 @@ class TuckerModel(Model):
         for mode, factor in enumerate(self.factors):
             if factor is not None:
                 check_factor(factor, mode, self.core.shape[mode])
-        super().__init__(error, report, labels)
+        super().__init__(error, report, labels, preprocessing, unobserved, nonnegative)
 
     @property
     def form(self) -> Tucker:
@@ -65,7 +69,8 @@ class TuckerModel(Model):
     def refit_core(self, x: Any, *, nonnegative: bool = False) -> "TuckerModel":
         """The model of `x` that has these factors and the least-squares core.
 
-        It costs one pass, and another for the error if the fit is nearly exact.
+        It costs one pass, and another for the error if the fit is nearly exact, centred
+        or scaled. The model's own centring and scaling are applied to `x`.
 
         Parameters
         ----------

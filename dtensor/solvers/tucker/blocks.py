@@ -113,10 +113,20 @@ def exact_sweep(
     model, explained = sweep_blocks(tensor, model, watched)
     form, record = orthonormalized(model, nonnegative), {"gradient_norms": tuple(norms)}
     state = assess(tensor, form, explained, carry={"iterate": model}, record=record)
-    change = relative_gain(tensor, sum(map(abs, gains)), state.error)
+    change = off_plateau(relative_gain(tensor, sum(map(abs, gains)), state.error), state.error)
     if min(gains) >= 0 and state.error >= error:  # the gains are only rounding
         change = 0.0
     return replace(state, change=change)
+
+
+def off_plateau(change: float, error: float) -> float:
+    """A relative fall in `error`, or the relative rise in what is explained, if that is larger.
+
+    From a random start the error hardly moves at first, which is not convergence.
+    """
+    if not change or error**2 <= 0.5:
+        return change
+    return change * error**2 / (1 - error**2) if error < 1 else math.inf
 
 
 def scored(tensor: BlockedTensor, state: State) -> State:

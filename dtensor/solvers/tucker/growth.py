@@ -5,55 +5,112 @@ Models and distances here are in the data's own units, since each block has its 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, energy, project, unfold, without
+from dtensor.kernels.products import Array, energy, only, project, unfold, without
 from dtensor.kernels.subspaces import orthonormal, outside
-from dtensor.solvers.driver import iterate, uncertainty
+from dtensor.solvers.driver import can_subtract, iterate, uncertainty
 from dtensor.solvers.tucker.blocks import Block, factor_target, gram_matrices, hessian_matrices
 from dtensor.solvers.tucker.nonnegative import fit_compressed
+from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.singleshot import INNER_STEPS, Exact
 from dtensor.solvers.tucker.steps import line_search
 from dtensor.solvers.tucker.subspace import PROBES, SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
     Ranks,
     best_rotations,
+    compressed,
     corner,
     dropped_energy,
     narrow,
+    parameters,
     rotate,
 )
 
 _MOST_PASSES = 8  # to find a block's own subspaces
 _SWEEPS = {"sketch": 2, "random": 20}  # of the paper's update; each one forgets more
 _SETTLED = 1e-3
+_LARGE = 2**21  # entries; fewer do not measure the noise well enough to save a pass
+_FLAT = 0.05  # of the squared distance, in the spare columns
 _HARMLESS = 1e-2  # of the squared distance
 
 
-def summary(tensor: BlockedTensor, ranks: Ranks, spare: int, seed: int) -> tuple[Tucker, float]:
-    """An orthonormal model with `spare` more columns than `ranks`, and its distance."""
+class Plan(NamedTuple):
+    ranks: Ranks
+    spare: int
+    """Columns that a summary has beyond the ranks."""
+    tol: float
+    """A relative fall in a block's error that is not worth another pass."""
+    seed: int
+
+
+def summary(tensor: BlockedTensor, plan: Plan) -> tuple[Tucker, float]:
+    """An orthonormal model with spare columns, and its distance."""
+    ranks, spare, tol, seed = plan
     solver = SubspaceIteration(tensor, capped(ranks, tensor.shape), seed, spare=max(spare, PROBES))
-    state = iterate(solver, solver.tol, _MOST_PASSES)
+    solver.tol = tol
+    state = iterate(solver, tol, _MOST_PASSES)
     wide = corner(state.carry["wide"], [r and r + spare for r in ranks])
     missed = max(state.error**2 * tensor.energy - dropped_energy(wide.core, ranks), 0.0)
     return wide.times(1 / tensor.scale), math.sqrt(missed) / tensor.scale
 
 
+def steady_summary(
+    past: Tucker, distance: float, tensor: BlockedTensor, mode: int, plan: Plan
+) -> tuple[Tucker, float] | None:
+    """A `summary` of new slices from one pass, if a second would gain less than `plan.tol`.
+
+    The pass contracts one mode with the stream's factor, which the block therefore cannot
+    improve. That loses nothing if what is left is white noise, as strong as it was in the past.
+    """
+    ranks, shape = plan.ranks, tensor.shape
+    others = [m for m in compressed(ranks) if m != mode]
+    if not (plan.tol and distance and tensor.size >= _LARGE and len(compressed(ranks)) > 1):
+        return None
+    # Of the modes that shrink the block enough, the shortest has the best known factor.
+    fixed = max(others, key=lambda m: (min(shape[m] / (ranks[m] or 1), 16), -shape[m]))
+    bases = only(narrow(past.factors, ranks), [fixed])
+    spare = dropped_energy(past.core / distance, ranks)  # little, if the residual is noise
+    too_large = view_bytes(tensor, ranks, (fixed,)) > tensor.budget.room
+    if spare > _FLAT or too_large or 4 * (ranks[fixed] or 0) > shape[fixed]:
+        return None
+
+    view = tensor.holding(tensor.project(bases))
+    inner = [None if m == fixed else r for m, r in enumerate(ranks)]
+    wide, _ = summary(view, plan._replace(ranks=inner))
+    model = corner(wide, inner)
+    residual = tensor.energy - energy(model.core)
+    freedom = view.size - parameters(model)
+    if freedom < _LARGE / 64 or not can_subtract(tensor, residual / (tensor.energy or 1)):
+        return None
+    variance = residual / tensor.size
+    before = (distance * tensor.scale) ** 2 * (1 + spare) / math.prod(past.shape)
+    inside = (view.energy - energy(model.core)) / freedom
+    if abs(before / variance - 1) > 2 * plan.tol:
+        return None
+    if abs(inside / variance - 1) > 2 * plan.tol + 3 * math.sqrt(2 / freedom):
+        return None
+    factors = [f if b is None else b for b, f in zip(bases, wide.factors)]
+    missed = math.sqrt(tensor.energy - energy(wide.core)) / tensor.scale
+    return Tucker(wide.core, factors).times(1 / tensor.scale), missed
+
+
 def absorb(
-    past: Tucker, tensor: BlockedTensor, mode: int, ranks: Ranks, spare: int, seed: int
+    past: Tucker, distance: float, tensor: BlockedTensor, mode: int, plan: Plan
 ) -> tuple[Tucker, float]:
-    """The `summary` of [past; tensor], joined along `mode`. `past` is itself a summary.
+    """The `summary` of [past; tensor], joined along `mode`. `past` is one too, at `distance`.
 
     The past lies in its own subspaces, and the block nearly so in the block's. In a basis of
     both, the joined tensor is a small core, which is then truncated. The distance is to that
     joined tensor.
     """
-    widths = [r and r + spare for r in ranks]
-    new, missed = summary(tensor, ranks, (spare + 1) // 2, seed)
+    ranks, widths = plan.ranks, [r and r + plan.spare for r in plan.ranks]
+    plan = plan._replace(spare=(plan.spare + 1) // 2)
+    new, missed = steady_summary(past, distance, tensor, mode, plan) or summary(tensor, plan)
     bases = [
         None if u is None else v if m == mode else _joint_basis(u, v)
         for m, (u, v) in enumerate(zip(past.factors, new.factors))

@@ -22,6 +22,7 @@ from dtensor.solvers.tucker.blocks import (
     factor_target,
     gram_matrices,
     hessian_matrices,
+    off_plateau,
     orthonormalized,
     scored,
     sweep_blocks,
@@ -241,7 +242,7 @@ class Exact(Solver):
 
 
 class Inexact(Exact):
-    """Sweeps read a share of the slices. An epoch is the few sweeps that read each slice once.
+    """Sweeps read a share of the slices. An epoch is the few sweeps that reach every slice.
 
     States also carry `sums`, this epoch's squared distance and norm so far, and `last`, the error
     that the previous epoch met.
@@ -255,14 +256,14 @@ class Inexact(Exact):
         chosen = options.modes(settings.mode, "mode", tensor.ndim, None)
         self.mode = chosen[0] if chosen else widest_choice(tensor)
         self.slabs = slabs(tensor, self.mode, math.ceil(_SLABS_PER_DRAW / settings.fraction))
-        count = max(1, math.floor(settings.fraction * len(self.slabs) + 1e-9))
-        self.epoch = math.ceil(len(self.slabs) / count)
+        self.count = max(1, math.floor(settings.fraction * len(self.slabs) + 1e-9))
+        self.epoch = math.ceil(len(self.slabs) / self.count)
 
     def advance(self, state: State, number: int) -> State:
         tensor, settings = self.tensor, self.settings
         epoch, turn = divmod(number, self.epoch)
         order = self.rng(_DRAW, epoch).permutation(len(self.slabs))
-        drawn = np.sort(np.array_split(order, self.epoch)[turn])
+        drawn = np.sort(np.roll(order, -turn * self.count)[: self.count])
         data = Slices(tensor, self.mode, [self.slabs[i] for i in drawn])
         if number and not tensor.meter.allows(2 * data.share + 2 * min(settings.closing_sweeps, 1)):
             raise OutOfPasses  # what is left is kept for the close
@@ -280,7 +281,7 @@ class Inexact(Exact):
         error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
         last, change = state.carry.get("last", state.error), math.inf
         if turn == self.epoch - 1:  # only whole epochs have seen the same slices
-            last, change = error, 1 - error / last if last else 0.0
+            last, change = error, off_plateau(1 - error / last, error) if last else 0.0
         return State(
             orthonormalized(model, self.problem.nonnegative),
             error,
