@@ -1,5 +1,6 @@
 """The two main calls: check the options, wrap the input, pick a solver."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +36,7 @@ def tucker(
     seed: int = 0,
     progress: bool | None = None,
     callback: Callable[[TuckerModel], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> TuckerModel:
     """Fit a Tucker model: a small core, times one orthonormal factor per mode.
 
@@ -68,12 +70,19 @@ def tucker(
     max_passes : float, optional
         Read no more than this many times the data's size.
     memory : int or str, optional
-        A budget for working memory, such as ``"4GB"``.
+        A budget for working memory, such as ``"4GB"``. On a cluster, it holds for each process.
     seed : int
     progress : bool, optional
         By default a bar shows in a terminal or a notebook.
     callback : callable, optional
         Called with the model after each sweep. A true result stops the fit.
+    checkpoint : path or URL, optional
+        A folder where the fit saves its progress. Running the same call again carries on.
+
+    Raises
+    ------
+    Interrupted
+        A `KeyboardInterrupt`, on Ctrl-C or SIGTERM. Its `model` is the best so far.
 
     Examples
     --------
@@ -85,7 +94,7 @@ def tucker(
     """
     name, settings = options.method(method, TUCKER_METHODS)
     controls = Controls(
-        center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback
+        center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
     )
     fit = Fit(x, "tucker", name, controls)
     problem = tucker_problem(fit, rank, max_error, init, nonnegative, ridge)
@@ -115,6 +124,7 @@ def cp(
     seed: int = 0,
     progress: bool | None = None,
     callback: Callable[[CPModel], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> CPModel:
     """Fit a CP model: a weighted sum of `rank` outer products.
 
@@ -136,7 +146,7 @@ def cp(
         How many starts to try, keeping the best. By default "auto" tries up to four on a
         compressed copy, which costs no reads, and other methods try one.
     init : model, (weights, factors) or list of factors, optional
-    center, scale, tol, max_sweeps, max_passes, memory, seed, progress, callback
+    center, scale, tol, max_sweeps, max_passes, memory, seed, progress, callback, checkpoint
         As for `tucker`.
 
     Examples
@@ -148,7 +158,7 @@ def cp(
     """
     name, settings = options.method(method, CP_METHODS)
     controls = Controls(
-        center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback
+        center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
     )
     fit = Fit(x, "cp", name, controls)
     problem = cp_problem(fit, rank, starts, init, nonnegative, ridge, l1, fixed)

@@ -1,24 +1,31 @@
-"""Running a solver for a user: limits, progress, callback, and the model with its report."""
+"""Running a solver for a user: limits, progress, callback, checkpoint, and the model."""
 
 import math
 import os
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dtensor import coverage, options
 from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, Rescaled, as_blocked, serial_blas
+from dtensor.blocked.graph import Scheduler
+from dtensor.blocked.sizing import require_chunk
+from dtensor.interrupts import interruptible
 from dtensor.io import open as open_path
 from dtensor.kernels.products import Array
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Report, from_form, labels_of
 from dtensor.models.misfit import relative, squared_errors
 from dtensor.preprocessing import Preprocessing, prepare
-from dtensor.progress import Progress, interactive
+from dtensor.progress import Progress, interactive, sweeps_left
 from dtensor.solvers.driver import Run, Solver, State, iterate
 from dtensor.solvers.support import refusal
+
+if TYPE_CHECKING:
+    from dtensor.checkpoints import Checkpoint
 
 _SMALL = 2**18  # entries; "auto" reads such a tensor once and keeps it
 _SINGLE_TOL = 1e-6  # float32 products cannot show a smaller change
@@ -46,6 +53,7 @@ class Controls:
     memory: int | str | None
     progress: bool | None
     callback: Callable[[Any], Any] | None
+    checkpoint: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         options.integer(self.seed, "seed", 0)
@@ -57,6 +65,8 @@ class Controls:
             options.number(self.max_passes, "max_passes", 1)
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"callback must be a function of the model, not {self.callback!r}.")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be a path or a URL, not {self.checkpoint!r}.")
 
 
 class Fit:
@@ -76,6 +86,9 @@ class Fit:
         self.scale = self.modes(controls.scale, "scale")
         self.preprocessing: Preprocessing | None = None
         self.unobserved: tuple[Array, ...] = ()
+        self.checkpoint: Checkpoint | None = None
+        self.progress: Progress | None = None
+        self._best: tuple[Solver, State, Run] | None = None
 
     def modes(self, value: Any, name: str) -> tuple[int, ...]:
         return options.modes(value, name, self.tensor.ndim, self.dims)
@@ -94,50 +107,75 @@ class Fit:
 
     def run(self, choose: Callable[..., Solver], problem: Any, settings: Any) -> Any:
         """Fit the model, with the solver that `choose` gives for the problem and the settings."""
-        controls, meter = self.controls, self.tensor.meter
+        controls, tensor = self.controls, self.tensor
         self.problem = problem
-        progress = None
-        if controls.progress or (controls.progress is None and interactive()):
-            quick = self.tensor.source.local or self.tensor.size <= _SMALL
-            progress = Progress(self.kind, _QUIET_SECONDS if quick and not controls.progress else 0)
-            meter.watcher = progress.reading
-        model = None
-        try:
-            with serial_blas():
-                tensor = self._prepared()
-                while model is None:
-                    # A read can change what is known of the data. Then the fit starts again.
-                    try:
-                        self._survey(tensor)
-                        solver = choose(tensor, problem, self.method, settings)
-                        model = self._solve(solver, progress)
-                    except Rescaled:
-                        continue
-                    except GapFound as gap:
-                        if reason := refusal(self.kind, self.method, self.needs | {"gaps"}):
-                            raise ValueError(f"{gap} {reason}") from None
-                        tensor.accept_gaps()
-        except OutOfPasses:
-            raise ValueError(
-                f"max_passes={controls.max_passes:g} ran out before method={self.method!r} had a "
-                "model. Allow more passes."
-            ) from None
-        finally:
-            if progress is not None:
-                progress.close(finished=model is not None)
+        with interruptible(self._best_model), serial_blas(), ExitStack() as stack:
+            if not tensor.source.local:
+                require_chunk(tensor.source, tensor.budget, Scheduler(tensor.source))
+            if controls.checkpoint is not None:
+                from dtensor.checkpoints import Checkpoint
+
+                # max_sweeps and max_passes are left out, so that a rerun may raise them.
+                own = {name: getattr(controls, name) for name in ("tol", "seed")}
+                own |= {"memory": options.memory_bytes(controls.memory), "model": self.kind}
+                own |= {"method": self.method, "center": self.center, "scale": self.scale}
+                checkpoint = Checkpoint(
+                    controls.checkpoint, tensor, own | {"problem": problem, "settings": settings}
+                )
+                self.checkpoint = stack.enter_context(checkpoint)
+                self.began -= checkpoint.seconds
+            if controls.progress or (controls.progress is None and interactive()):
+                quick = (tensor.source.local or tensor.size <= _SMALL) and not controls.progress
+                self.progress = progress = Progress(self.kind, _QUIET_SECONDS if quick else 0)
+                tensor.meter.watcher = progress.reading
+                stack.push(lambda kind, *_: progress.close(finished=kind is None))
+            try:
+                model = self._fit(lambda tensor: choose(tensor, problem, self.method, settings))
+            except OutOfPasses:
+                raise ValueError(
+                    f"max_passes={controls.max_passes:g} ran out before method={self.method!r} "
+                    "had a model. Allow more passes."
+                ) from None
         self._warn(model)
         return model
 
-    def _prepared(self) -> BlockedTensor:
+    def _fit(self, choose: Callable[[BlockedTensor], Solver]) -> Any:
+        saved = self.checkpoint.sweep if self.checkpoint else None
+        tensor = self._prepared(saved)
+        while True:
+            # A read can change what is known of the data. Then the fit starts again.
+            try:
+                if saved:
+                    sweep, saved = saved, None
+                    return self._solve(*self._resumed(tensor, choose, sweep))
+                self._survey(tensor)
+                self._at_choice = self._knowledge(tensor)
+                return self._solve(choose(tensor), Run())
+            except Rescaled:
+                pass
+            except GapFound as gap:
+                if reason := refusal(self.kind, self.method, self.needs | {"gaps"}):
+                    raise ValueError(f"{gap} {reason}") from None
+                tensor.accept_gaps()
+            self._best = None
+
+    def _prepared(self, saved: dict[str, Any] | None) -> BlockedTensor:
         """The tensor to fit: centred and scaled, and in the precision that will do."""
         tensor = self.tensor
         if self.center or self.scale:
-            tensor, self.preprocessing = prepare(tensor, self.center, self.scale)
+            if saved:
+                tensor.has_gaps, self.preprocessing = saved["raw_gaps"], saved["preprocessing"]
+                tensor = saved["preprocessing"].apply(tensor)
+            else:
+                tensor, self.preprocessing = prepare(tensor, self.center, self.scale)
             self.require()
             tensor.meter.limit -= 1  # for the error in the data's own units
+        self.choose_precision(tensor)
+        return tensor
+
+    def choose_precision(self, tensor: BlockedTensor) -> None:
         if not 0 < (self.controls.tol or 0) < _SINGLE_TOL:
             tensor.allow_single()
-        return tensor
 
     def _survey(self, tensor: BlockedTensor) -> None:
         if tensor.has_gaps:
@@ -147,33 +185,93 @@ class Fit:
         elif self.method == "auto" and tensor.size <= min(_SMALL, tensor.budget.room // 16):
             tensor.load()
 
-    def _solve(self, solver: Solver, progress: Progress | None) -> Any:
-        controls, meter = self.controls, self.tensor.meter
+    @staticmethod
+    def _knowledge(tensor: BlockedTensor) -> dict[str, Any]:
+        return {"tensor": tensor.knowledge(), "passes": tensor.meter.passes}
+
+    def _saved(self, solver: Solver, run: Run) -> dict[str, Any]:
+        """All that `_prepared` and `_resumed` need to carry on after this sweep."""
+        return {
+            "run": replace(run, history=list(run.history), records=list(run.records)),
+            "solver": type(solver).__name__,
+            "at_choice": self._at_choice,
+            "now": self._knowledge(solver.tensor),
+            "raw_gaps": self.tensor.has_gaps,
+            "preprocessing": self.preprocessing,
+            "unobserved": self.unobserved,
+        }
+
+    def _resumed(
+        self, tensor: BlockedTensor, choose: Callable[..., Solver], saved: dict[str, Any]
+    ) -> tuple[Solver, Run]:
+        """The solver as it was first chosen, and the tensor as the last sweep left it."""
+        assert self.checkpoint is not None
+        self.unobserved, self._at_choice = saved["unobserved"], saved["at_choice"]
+
+        def learn(knowledge: dict[str, Any]) -> None:
+            tensor.learn(knowledge["tensor"])
+            tensor.meter.passes = knowledge["passes"]
+
+        with tensor.meter.unrecorded():
+            learn(saved["at_choice"])
+        solver = choose(tensor)
+        learn(saved["now"])
+        if type(solver).__name__ != saved["solver"]:
+            raise self.checkpoint.refusal("other settings: its max_passes led to another method")
+        run = saved["run"]
+        history, records = list(run.history), list(run.records)
+        return solver, Run(run.state, history, records, run.stop_reason)
+
+    def _solve(self, solver: Solver, run: Run) -> Any:
+        controls, meter, checkpoint = self.controls, self.tensor.meter, self.checkpoint
         if controls.tol is not None:
             solver.tol = controls.tol
         solver.max_sweeps = controls.max_sweeps or solver.max_sweeps
+        if run.state is not None:
+            self._best = solver, run.state, run
+            if run.stop_reason != "converged":
+                run.stop_reason = "max_sweeps" if len(run.history) >= solver.max_sweeps else None
 
         def after_sweep(run: Run) -> bool:
-            assert run.state is not None
-            if progress is not None:
-                progress.swept(len(run.history), run.state.error, meter.passes)
+            state, sweeps = run.state, len(run.history)
+            assert state is not None
+            if self._best is None or state.error <= self._best[1].error:
+                self._best = solver, state, run
+            if checkpoint is not None:
+                checkpoint.swept(self._saved(solver, run))
+            if self.progress is not None:
+                most = min(solver.max_sweeps / sweeps, meter.limit / (meter.passes or 1)) - 1
+                left = sweeps_left(run.history, solver.tol, round(most * sweeps))
+                self.progress.swept(sweeps, state.error, meter.passes, left)
             if controls.callback is None:
                 return False
-            return bool(controls.callback(self._model(solver, run.state, run)))
+            return bool(controls.callback(self._model(solver, state, run)))
 
-        run = Run()
         state = iterate(solver, solver.tol, solver.max_sweeps, run, after_sweep)
         model = self._model(solver, state, run)
         if self.preprocessing is not None:
             meter.limit += 1
-            (distance,), (energy,), _ = squared_errors(model, self.tensor, [()])
+            (distance,), (energy,), unit = squared_errors(model, self.tensor, [()])
             model.error = relative(distance, energy).item()
-            model.report = replace(model.report, passes=meter.passes, error_estimate=None)
+            norm = math.sqrt(energy.item()) / unit
+            model.report = replace(
+                model.report, passes=meter.passes, error_estimate=None, norm=norm
+            )
+        if checkpoint is not None and checkpoint.finished:  # so nothing has been read
+            with meter.unrecorded():
+                solver.tensor.confirm()
         return model
+
+    def _best_model(self) -> Any:
+        if self._best is None:
+            return None
+        solver, state, run = self._best
+        return self._model(solver, state, replace(run, stop_reason="interrupted"))
 
     def _model(self, solver: Solver, state: State, run: Run) -> Any:
         names = dict.fromkeys(name for record in run.records for name in record)
         exact = state.exact and self.preprocessing is None
+        energy = solver.tensor.known_energy if solver.projects else None
         report = Report(
             method=self.method,
             stop_reason=run.stop_reason or "running",
@@ -181,7 +279,7 @@ class Fit:
             passes=round(self.tensor.meter.passes, 9),
             seconds=time.perf_counter() - self.began,
             error_estimate=None if exact else state.error,
-            norm=math.sqrt(solver.tensor.energy) / solver.tensor.scale if solver.projects else None,
+            norm=None if energy is None else math.sqrt(energy) / solver.tensor.scale,
             projection=solver.projects and state.exact,
             details={name: tuple(record.get(name) for record in run.records) for name in names},
         )

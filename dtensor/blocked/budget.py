@@ -6,6 +6,7 @@ from functools import cache
 from dask.utils import format_bytes
 
 DEFAULT_AIM = 2**30
+_TILE_BYTES = 2**26
 
 
 @cache
@@ -32,16 +33,23 @@ class Budget:
         """For the answer to one pass. Its partial results and the tiles take the rest."""
         return self.aim // 4
 
+    def tile(self, threads: int) -> int:
+        """The most for one tile. Reading it can hold it twice: as chunks, and joined."""
+        return min(_TILE_BYTES, self.aim // (8 * threads))
+
+    @property
+    def limit(self) -> int:
+        return self.aim if self.strict else _machine_memory()
+
     def allows(self, nbytes: float) -> bool:
         """Whether the fit can hold an array of `nbytes` that it cannot do without."""
         return nbytes <= self.room or (not self.strict and nbytes <= _machine_memory() // 4)
 
     def require(self, nbytes: float, what: str, remedy: str = "lower the rank") -> None:
         if not self.allows(nbytes):
-            limit = self.aim if self.strict else _machine_memory()
             source = "the memory budget is" if self.strict else "this machine has"
             raise MemoryError(
                 f"Working with {what} ({format_bytes(int(nbytes))}) needs about "
-                f"{format_bytes(int(4 * nbytes))} of memory, but {source} {format_bytes(limit)}. "
-                f"Allow more memory, or {remedy}."
+                f"{format_bytes(int(4 * nbytes))} of memory, but {source} "
+                f"{format_bytes(self.limit)}. Allow more memory, or {remedy}."
             )

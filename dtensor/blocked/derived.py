@@ -23,6 +23,7 @@ class Derived(Source):
         self.base, self._function, self._cut = base, function, cut
         self.dtype = np.dtype(np.float64)
         self.local, self.sparse, self.nbytes = base.local, base.sparse, base.nbytes
+        self.steps = f"{base.steps}/{getattr(function, '__name__', '')}"
 
     @property
     def axes(self) -> Sequence[int]:
@@ -35,6 +36,20 @@ class Derived(Source):
     @property
     def graph(self) -> Mapping[Hashable, Any]:
         return self.base.graph
+
+    @property
+    def entangled(self) -> bool:
+        return self.base.entangled
+
+    def tasks(self, box: Box) -> int:
+        return 1 + self.base.tasks(box)
+
+    def cargo(self, box: Box) -> Any:
+        return () if self._cut is None else self._cut(box), self.base.cargo(box)
+
+    def given(self) -> Any:
+        whole = tuple(slice(0, n) for n in self.shape)
+        return () if self._cut is None else self._cut(whole), self.base.given()
 
     def read(self, box: Box) -> Any:
         step = _Step(self._function, () if self._cut is None else self._cut(box))

@@ -4,31 +4,52 @@ import math
 import sys
 import uuid
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import dask
 import dask.threaded
-import numpy as np
 from dask.base import get_scheduler
 from dask.callbacks import Callback
+from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 from dask.system import CPU_COUNT
 from dask.task_spec import List, Task, TaskRef
 
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import Job, Share, answer, merge
+from dtensor.blocked.tasks import Job, Share, answer, arrays_in, merge, share_bytes, volume
 
 _FAN_IN = 8
 _MOST_RESULTS = 64  # that the client receives from one graph
 _MOST_TILES = 4096  # in one graph
-_GRAPH_BYTES = 6 * 10**6  # of factors in one graph; distributed warns from 10 MB
+_GRAPH_BYTES = 6 * 10**6  # of arguments in one graph; distributed warns from 10 MB
+_TASK_BYTES = 400  # a pickled task, apart from its arrays
+_HEAVY_SHARE = 2**20  # bytes; lighter ones cost less to send than to merge
+_INTERPRETER = 200 * 10**6  # a worker's memory once it has imported everything
+
+
+class Load(NamedTuple):
+    """What one pass may hold at a time."""
+
+    room: int
+    """Bytes of partial results, in each process."""
+    threads: int
+    """Tiles, if they are read in this process."""
+    brief: bool = False
+    """Whether results should come in small instalments, for a checkpoint."""
+
+
+class _Graph(NamedTuple):
+    tasks: dict[Any, Any]
+    results: dict[Any, list[Job]]
+    """Each result's key, with the jobs whose shares it sums."""
 
 
 class Scheduler:
     """The scheduler that Dask has active, as far as it concerns one source."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, wait: bool = True) -> None:
+        """If `wait`, a cluster without workers is asked for one, to learn what they are like."""
         self.source = source
         self._get = get_scheduler() or dask.threaded.get
         self.client = getattr(self._get, "__self__", None)
@@ -40,102 +61,150 @@ class Scheduler:
             self.client = None
         self.threads = dask.config.get("num_workers", None) or CPU_COUNT
         """That share one process's memory."""
-        self.workers = 1
+        self.workers, self.remote = 1, self.client is not None
+        self.memory_limit = math.inf
+        """Of the smallest worker."""
         if self.client is not None:
-            threads = self.client.nthreads().values()
-            self.threads, self.workers = max(threads, default=1), max(len(threads), 1)
+            while not (workers := self.client.scheduler_info(n_workers=-1)["workers"]) and wait:
+                self.client.submit(int, pure=False).result()  # an adaptive cluster needs a task
+            self.workers = max(len(workers), 1)
+            self.threads = max((w["nthreads"] for w in workers.values()), default=1)
+            limits = (w["memory_limit"] or math.inf for w in workers.values())
+            self.memory_limit = min(limits, default=math.inf)
+
+    @property
+    def memory(self) -> float:
+        """What a worker can use before it starts to spill and pause."""
+        return max(0.7 * self.memory_limit - _INTERPRETER, 0.1 * self.memory_limit)
 
     def run(
-        self, jobs: Iterable[Job], label: str, room: int, advance: Callable[[int], None]
-    ) -> Iterator[Share]:
-        """Sums of the jobs' shares, in a fixed order. `advance` is told of entries read."""
-        parts = self._parts(jobs, room * self.workers)
-        graphs = (self._graph(part, label) for part in parts)
+        self, jobs: Iterable[Job], label: str, load: Load, advance: Callable[[int], None]
+    ) -> Generator[tuple[Share, int], None, None]:
+        """Sums of consecutive jobs' shares, with their number. `advance` is told of entries read.
+
+        Closing the generator withdraws all that it has sent to a cluster.
+        """
+        graphs = (self._graph(part, label) for part in self._parts(jobs, load))
         if self.client is not None:
-            yield from self._on_cluster(graphs, advance)
+            yield from self._on_cluster(graphs, label, advance)
         else:
-            for graph, results, entries in graphs:
-                yield from self._on_threads(graph, results, entries, advance)
+            for graph in graphs:
+                yield from self._on_threads(graph, load.threads, advance)
 
-    def _parts(self, jobs: Iterable[Job], room: int) -> Iterator[list[Job]]:
-        """Cut a pass into graphs of bounded size, whose partial results fit in `room`."""
+    def each(self, function: Callable[[Any], Any], boxes: Sequence[Any], label: str) -> list[Any]:
+        """`function` of the values in each of a few boxes."""
+        name = f"{label}-{uuid.uuid4().hex}"
+        tasks = {
+            (name, i): Task((name, i), function, self.source.read(box))
+            for i, box in enumerate(boxes)
+        }
+        return list(self._get(self._with_reads(tasks, list(tasks)), list(tasks)))
+
+    def _parts(self, jobs: Iterable[Job], load: Load) -> Iterator[list[Job]]:
+        """Cut a pass into graphs of bounded size, whose partial results fit in memory."""
+        threads = self.threads * self.workers if self.client else load.threads
+        # A cluster's results arrive one by one. On threads, they all come when the graph ends.
+        brief = load.brief and self.client is None and not self.source.entangled
+        most = 2 * threads if brief else _MOST_TILES
         part: list[Job] = []
-        held, carried = 0, dict[int, int]()
+        held, carried, seen = 0, 0, dict[int, Any]()
         for job in jobs:
-            size = sum(math.prod(b - a for a, b in bounds) for _, bounds in job.places)
-            size *= job.reading.dtype.itemsize
-            arrays = _arrays(job.arguments) if self.client is not None else {}
-            busy = len(part) >= self.threads * self.workers
-            full = len(part) >= _MOST_TILES or (held + size > room and busy)
-            if part and (full or sum((carried | arrays).values()) > _GRAPH_BYTES):
+            size, arrays, tasks = share_bytes(job.places, job.reading), {}, 0
+            if self.client is not None:
+                arrays = {id(a): a for a in arrays_in((job.arguments, self.source.cargo(job.box)))}
+                tasks = _TASK_BYTES * (1 + self.source.tasks(job.box))
+            new = tasks + sum(a.nbytes for key, a in arrays.items() if key not in seen)
+            full = held + size > load.room * self.workers and len(part) >= threads
+            if part and (full or len(part) >= most or carried + new > _GRAPH_BYTES):
                 yield part
-                part, held, carried = [], 0, {}
+                part, held, carried, seen = [], 0, 0, {}
+                new = tasks + sum(a.nbytes for a in arrays.values())
+                most = min(most + threads, 32 * threads) if brief else most
             part.append(job)
-            held += size
-            carried |= arrays
-        yield part
+            held, carried = held + size, carried + new
+            seen |= arrays
+        if part:
+            yield part
 
-    def _graph(self, jobs: list[Job], label: str) -> tuple[dict, list, dict[Any, int]]:
-        """The graph, the keys of its results, and how many entries each key stands for."""
+    def _graph(self, jobs: list[Job], label: str) -> _Graph:
         token = uuid.uuid4().hex  # a scheduler answers a reused key with its old value
-        tasks, entries = {}, {}
+        tasks: dict[Any, Any] = {}
+        level: dict[Any, list[Job]] = {}
         for number, job in enumerate(jobs):
             key: Any = (f"{label}-{token}", number)
             tasks[key] = Task(key, answer, self.source.read(job.box), job)
-            entries[key] = math.prod(rows.stop - rows.start for rows in job.box)
-        level = list(tasks)
-        while len(level) > _MOST_RESULTS:
-            groups = [level[i : i + _FAN_IN] for i in range(0, len(level), _FAN_IN)]
-            level = []
-            for group in groups:
+            level[key] = [job]
+        while self.client is not None and self._worth_merging(list(level.values())):
+            below, keys, level = level, list(level), {}
+            for group in (keys[i : i + _FAN_IN] for i in range(0, len(keys), _FAN_IN)):
                 key = (f"{label}_sum-{token}", len(tasks))
                 tasks[key] = Task(key, merge, List(*map(TaskRef, group)))
-                entries[key] = sum(entries[k] for k in group)
-                level.append(key)
-        if self.source.graph:
-            tasks = cull(ChainMap(tasks, self.source.graph), level)[0]  # type: ignore[arg-type]
-        return tasks, level, entries
+                level[key] = [job for k in group for job in below[k]]
+        return _Graph(self._with_reads(tasks, list(level)), level)
+
+    def _worth_merging(self, results: list[list[Job]]) -> bool:
+        """Whether workers should add up neighbours, so that the client receives less."""
+        if len(results) <= _FAN_IN * 2:
+            return False
+
+        def nbytes(groups: list[list[Job]]) -> int:
+            places = {place for jobs in groups for job in jobs for place in job.places}
+            return share_bytes(places, results[0][0].reading)
+
+        one, merged = nbytes(results[:1]), nbytes(results[:_FAN_IN])
+        if merged > _FAN_IN * _HEAVY_SHARE and merged > _FAN_IN * one / 2:
+            return False  # laid side by side, they would only make one large message
+        return len(results) > _MOST_RESULTS or (one > _HEAVY_SHARE and self.workers > 2)
+
+    def _with_reads(self, tasks: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
+        if not self.source.graph:
+            return tasks
+        return cull(ChainMap(tasks, self.source.graph), keys)[0]  # type: ignore[arg-type]
 
     def _on_threads(
-        self, graph: dict, results: list, entries: dict[Any, int], advance: Callable[[int], None]
-    ) -> Iterator[Share]:
+        self, graph: _Graph, threads: int, advance: Callable[[int], None]
+    ) -> Iterator[tuple[Share, int]]:
         def finished(key: Any, *_: Any) -> None:
-            if key in entries and graph[key].func is answer:
-                advance(entries[key])
+            if key in graph.results:
+                advance(volume(graph.results[key][0].box))
 
+        options: dict[str, Any] = {"num_workers": threads} if threads < self.threads else {}
         callbacks = [*Callback.active, (None, None, None, finished, None)]
-        shares = deque(self._get(graph, results, callbacks=callbacks))
+        shares = deque(self._get(graph.tasks, list(graph.results), callbacks=callbacks, **options))
         while shares:
-            yield shares.popleft()
+            yield shares.popleft(), 1
 
     def _on_cluster(
-        self, graphs: Iterator[tuple[dict, list, dict[Any, int]]], advance: Callable[[int], None]
-    ) -> Iterator[Share]:
-        pending: deque[tuple[Any, int]] = deque()
+        self, graphs: Iterator[_Graph], label: str, advance: Callable[[int], None]
+    ) -> Iterator[tuple[Share, int]]:
+        from distributed import span
 
-        def collect(leave: int) -> Iterator[Share]:
-            while len(pending) > leave:
-                share = pending[0][0].result()
-                advance(pending.popleft()[1])
-                yield share
+        pending: deque[tuple[Any, list[Job]]] = deque()
+        flying = 0
+
+        def collect() -> tuple[Share, int]:
+            nonlocal flying
+            share = pending[0][0].result()
+            future, jobs = pending.popleft()
+            future.release()
+            flying -= len(jobs)
+            advance(sum(volume(job.box) for job in jobs))
+            return share, len(jobs)
 
         try:
-            for graph, results, entries in graphs:
-                # The next graph is sent before the last is collected, so that no worker waits.
-                futures = self._get(graph, results, sync=False)
-                pending.extend(zip(futures, (entries[key] for key in results)))
-                del futures
-                yield from collect(len(results))
-            yield from collect(0)
+            with span("dtensor", *label.split("_", 1)):
+                for tasks, results in graphs:
+                    # Dask would hash a plain dict, factors and all.
+                    layers = HighLevelGraph({label: tasks}, {label: set()})
+                    futures = self._get(layers, list(results), sync=False)
+                    pending.extend(zip(futures, results.values()))
+                    flying += sum(map(len, results.values()))
+                    # Enough stays sent that no worker waits while the next graph is built.
+                    ahead = 2 * self.threads * self.workers
+                    while len(pending) > len(results) and flying - len(pending[0][1]) >= ahead:
+                        yield collect()
+                while pending:
+                    yield collect()
         finally:
             for future, _ in pending:
                 future.release()
-
-
-def _arrays(arguments: Any) -> dict[int, int]:
-    """The bytes of each distinct array among nested arguments."""
-    if isinstance(arguments, np.ndarray):
-        return {id(arguments): arguments.nbytes}
-    if isinstance(arguments, Sequence) and not isinstance(arguments, str):
-        return {key: size for item in arguments for key, size in _arrays(item).items()}
-    return {}

@@ -32,12 +32,21 @@ class Question:
     def __init__(self) -> None:
         self._rows: dict[tuple[int, int], Array] = {}
 
+    @property
+    def name(self) -> str:
+        return (self.kernel if isinstance(self.kernel, str) else self.kernel.__name__).strip("_")
+
     def arguments(self, box: Box | None) -> tuple[Any, ...]:
         """For the kernel on this tile, or with `None` on the whole tensor."""
         raise NotImplementedError
 
     def outputs(self, shape: Sequence[int]) -> list[Output]:
         raise NotImplementedError
+
+    def given(self) -> list[Any]:
+        """All that it was made from, which tells it from another question of its kind."""
+        values = (value for name, value in vars(self).items() if not name.startswith("_"))
+        return [value.given() if isinstance(value, Question) else value for value in values]
 
     def place(self, output: Output, box: Box) -> Box:
         """Where in an output a tile's share goes."""

@@ -10,12 +10,14 @@ from typing import Any
 import dask
 import numpy as np
 from dask.core import flatten
-from dask.task_spec import Alias, List, Task, TaskRef
+from dask.optimization import cull
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from dtensor.io import Stored, as_array
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.sparse import Entries
 
+_OWN_TASKS = 16  # that one chunk may need, if it shares none with others
 _SPARSE_RUNS = 240  # divides evenly among most numbers of threads
 
 
@@ -30,6 +32,8 @@ class Source:
     absent_missing = False
     worthwhile = 2**26
     """The bytes past which a larger tile saves nothing."""
+    steps = ""
+    """The functions that values pass through as they are read."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -56,6 +60,28 @@ class Source:
     def read(self, box: Box) -> Any:
         """A task argument that evaluates to the values in `box`."""
         raise NotImplementedError
+
+    def cargo(self, box: Box) -> Any:
+        """The arrays, perhaps nested, that a read of `box` takes to its worker."""
+        return ()
+
+    def given(self) -> Any:
+        """The arguments of `steps`."""
+        return ()
+
+    def tasks(self, box: Box) -> int:
+        """How many tasks a read of `box` nests."""
+        return 1
+
+    @property
+    def entangled(self) -> bool:
+        """Whether chunks share much upstream work, which each graph of a pass would repeat."""
+        return False
+
+    @cached_property
+    def chunk_shape(self) -> tuple[int, ...]:
+        """The largest extent of a chunk in each mode."""
+        return tuple(int(np.diff(edges).max()) for edges in self.edges)
 
     def _chunk(self) -> Sequence[int]:
         """Contiguous storage has no chunks, but is read best in runs of some length."""
@@ -126,6 +152,13 @@ class SparseInMemory(Source):
 
 
 class InStore(Source):
+    def __init__(self, array: Any, most: float) -> None:
+        """A shard of more than `most` bytes is read by its inner chunks."""
+        super().__init__(array)
+        self._unit = array.chunks
+        if array.inner and math.prod(array.chunks) * self.dtype.itemsize > most:
+            self._unit = array.inner
+
     @property
     def axes(self) -> Sequence[int]:
         return self.array.axes
@@ -134,7 +167,7 @@ class InStore(Source):
         return Task(None, getitem, self.array, box)
 
     def _chunk(self) -> Sequence[int]:
-        return self.array.chunks or super()._chunk()
+        return self._unit or super()._chunk()
 
 
 class InGraph(Source):
@@ -167,10 +200,33 @@ class InGraph(Source):
     def _name(self) -> Hashable:
         return next(flatten(self._optimized.__dask_keys__()))[0]
 
+    @cached_property
+    def entangled(self) -> bool:
+        first = self._keys(tuple(slice(0, 1) for _ in self.shape))
+        return len(cull(self.graph, first)[0]) > _OWN_TASKS  # type: ignore[arg-type]
+
+    @cached_property
+    def _embeds(self) -> bool:
+        return any(isinstance(node, DataNode | np.ndarray) for node in self.graph.values())
+
+    def cargo(self, box: Box) -> Any:
+        if not self._embeds or self.entangled:
+            return ()
+        nodes = cull(self.graph, self._keys(box))[0].values()  # type: ignore[arg-type]
+        return [node.value if isinstance(node, DataNode) else node for node in nodes]
+
+    def tasks(self, box: Box) -> int:
+        return math.prod(high - low for low, high in self._spans(box))
+
+    def _spans(self, box: Box) -> list[list[int]]:
+        return [e.searchsorted((r.start, r.stop)).tolist() for e, r in zip(self.edges, box)]
+
+    def _keys(self, box: Box) -> list[Any]:
+        numbers = [n[low:high].tolist() for n, (low, high) in zip(self._numbers, self._spans(box))]
+        return [(self._name, *index) for index in itertools.product(*numbers)]
+
     def read(self, box: Box) -> Any:
-        spans = [np.searchsorted(e, (rows.start, rows.stop)) for e, rows in zip(self.edges, box)]
-        numbers = [n[low:high].tolist() for n, (low, high) in zip(self._numbers, spans)]
-        chunks = [self._node((self._name, *index)) for index in itertools.product(*numbers)]
+        spans, chunks = self._spans(box), [self._node(key) for key in self._keys(box)]
         if len(chunks) == 1:
             return chunks[0]
         edges = [e[low : high + 1] - e[low] for e, (low, high) in zip(self.edges, spans)]
@@ -202,7 +258,7 @@ def _join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
     return tile
 
 
-def as_source(x: Any) -> Source:
+def as_source(x: Any, shard_bytes: float = math.inf) -> Source:
     """Wrap any accepted input, refusing what its metadata shows to be no real tensor."""
     array = as_array(x)
     if np.dtype(array.dtype).kind not in "biuf":
@@ -224,7 +280,7 @@ def as_source(x: Any) -> Source:
     if isinstance(array, np.ndarray):
         return InMemory(array)
     if isinstance(array, Stored):
-        return InStore(array)
+        return InStore(array, shard_bytes)
     if dask.is_dask_collection(array):
         return InGraph(array)
     return SparseInMemory(array)

@@ -1,7 +1,7 @@
 """What a worker runs: one tile's share of a question, and the sum of several shares."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,24 @@ class Share(NamedTuple):
     energy: float
     peak: float
     """The largest magnitude among tiles whose squared norm is outside the safe range."""
+
+
+def volume(box: Box) -> int:
+    return math.prod(rows.stop - rows.start for rows in box)
+
+
+def share_bytes(places: Iterable[Place], reading: Reading) -> int:
+    entries = sum(math.prod(b - a for a, b in bounds) for _, bounds in places)
+    return entries * reading.dtype.itemsize
+
+
+def arrays_in(value: Any) -> Iterator[Array]:
+    """The arrays among nested arguments."""
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from arrays_in(item)
 
 
 def plain(values: Any) -> Array | Entries:

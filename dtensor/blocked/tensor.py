@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dtensor.blocked import sampling, tiling
+from dtensor.blocked import sampling, sizing, tiling
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived
+from dtensor.blocked.fingerprint import OtherData
 from dtensor.blocked.graph import Scheduler
+from dtensor.blocked.journal import Tally
 from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
 from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, Residual, RowEquations
 from dtensor.blocked.sources import InMemory, Source, as_source
+from dtensor.blocked.tasks import volume
 from dtensor.kernels import gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
@@ -20,7 +24,7 @@ from dtensor.kernels.products import Array, Box, Factors
 from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
 
 _DIRECT_BYTES = 2**24  # in memory, less than this is done before a graph would have started
-_TILE_BYTES = 2**26
+_LEARNT = ("scale", "has_gaps", "_energy", "_count", "_rescaled")
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -48,8 +52,11 @@ class BlockedTensor:
         self._energy: float | None = None
         self._count: int | None = None
         self._copy: BlockedTensor | None = None
+        self._tilings: dict[sizing.Tiling, list[Box]] = {}
         self._checks_range = True
         self._rescaled = False
+        self._hearsay = False
+        """Whether the squared norm comes from a checkpoint, and no read has confirmed it."""
 
     @property
     def energy(self) -> float:
@@ -57,6 +64,11 @@ class BlockedTensor:
         if self._energy is None:
             self.project([np.zeros((n, 1)) for n in self.shape])
         assert self._energy is not None
+        return self._energy
+
+    @property
+    def known_energy(self) -> float | None:
+        """`energy`, if that costs no read."""
         return self._energy
 
     @property
@@ -179,7 +191,7 @@ class BlockedTensor:
 
     def fibres(self, mode: int, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`."""
-        sample = sampling.choose_fibres(self.source, mode, count, self._tile_bytes(1), rng)
+        sample = sampling.choose_fibres(self.source, mode, count, self.budget.tile(1), rng)
         return self.ask(sample.question, sample.boxes, sample.share)[0]
 
     def can_sample(self, mode: int) -> bool:
@@ -187,7 +199,7 @@ class BlockedTensor:
 
     def spans(self, mode: int) -> bool:
         """Whether one task can hold whole fibres along `mode`, and their Gram matrix."""
-        across = [int(np.diff(e).max()) for m, e in enumerate(self.source.edges) if m != mode]
+        across = [n for m, n in enumerate(self.source.chunk_shape) if m != mode]
         pencil = self.shape[mode] * math.prod(across) * self.source.dtype.itemsize
         held = 0 if self.source.local or self.is_sparse else pencil
         return max(held, 4 * 8 * self.shape[mode] ** 2) <= self.budget.room
@@ -202,7 +214,7 @@ class BlockedTensor:
         if self.is_sparse:
             cuts = [1 if self.source.local else len(e) - 1 for e in self.source.edges]
         elif not self.source.resident:
-            cuts = tiling.plan_cuts(self.source, self._tile_bytes(2), widths, modes)
+            cuts = tiling.plan_cuts(self.source, self.budget.tile(2), widths, modes)
         return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
 
     def ask(
@@ -211,36 +223,85 @@ class BlockedTensor:
         """Answer a question from every tile, or from `boxes`, which are `share` of the data."""
         if self._copy is not None:
             return self._copy.ask(question, boxes, share)
-        measure = self._energy is None
-        reading = Reading(self.precision, self.scale, measure, self.has_gaps)
-        meter, source = self.meter, self.source
-        done = meter.passes
-        meter.charge(1.0 if share is None else share)
+        reading = Reading(self.precision, self.scale, self._energy is None, self.has_gaps)
+        source = self.source
+        self.meter.charge(1.0 if share is None else share)
         # Sparse, gappy and derived blocks take several times the work per byte.
         work = source.nbytes if self.is_sparse else self.size * self.precision.itemsize
         small = work <= _DIRECT_BYTES // (1 if source.resident and not self.has_gaps else 4)
         if source.local and boxes is None and (small or share is not None):
-            arrays, energy, peak = ask_directly(source, question, reading)
+            tally = ask_directly(source, question, reading)
         else:
-
-            def advance(entries: int) -> None:
-                nonlocal done
-                done += entries / self.size
-                meter.show(done)
-
-            scheduler = Scheduler(source)
-            label = f"{self.name}_{getattr(question.kernel, '__name__', question.kernel)}"
-            boxes = boxes or self._tiles(question, scheduler)
-            arrays, energy, peak = ask_tiles(
-                scheduler, boxes, question, reading, label, self.budget.room, advance
-            )
-        if measure:
+            tally = self._ask_tiles(question, reading, boxes, share)
+        if reading.measure:
             # A sample may suggest a scale, but only a whole pass may change it.
-            if self._checks_range and peak and (share is None or not self._rescaled):
-                self._check_range(energy, peak)
+            if self._checks_range and tally.peak and (share is None or not self._rescaled):
+                self._check_range(tally.energy, tally.peak)
             if share is None:
-                self._energy = energy
-        return arrays
+                self._energy, self._hearsay = tally.energy, tally.complete and not source.local
+        return [tally.arrays[number] for number in range(len(tally.arrays))]
+
+    def _ask_tiles(
+        self, question: Question, reading: Reading, boxes: list[Box] | None, share: float | None
+    ) -> Tally:
+        meter, journal, source = self.meter, self.meter.journal, self.source
+        tally = Tally(reading.measure)
+        if journal is not None:
+            tally = journal.begin(source, question, reading, share or 1.0)
+        if tally.complete:
+            if tally.gap is not None:
+                raise GapFound(tally.gap)
+            return tally
+        scheduler = Scheduler(source)
+        if not tally.done:
+            tally.boxes = boxes or self._tiles(question, scheduler)
+            tally.measure |= self._hearsay and share is None
+        read = sum(map(volume, tally.boxes[: tally.done]))
+
+        def advance(entries: int) -> None:
+            nonlocal read
+            read += entries
+            meter.show(meter.passes - (share or 1.0) + read / self.size)
+
+        label = f"{self.name}_{question.name}"
+        load = sizing.load(source, self.budget, scheduler, tally.boxes, journal is not None)
+        reading = reading._replace(measure=tally.measure)
+        try:
+            added = None if journal is None else journal.changed
+            ask_tiles(scheduler, tally, question, reading, label, load, advance, added)
+        except GapFound as gap:
+            if journal is not None:
+                journal.end(replace(tally, gap=str(gap)))
+            raise
+        if self._hearsay and tally.measure and share is None:
+            self._confirm(tally.energy)
+        if journal is not None:
+            journal.end(tally)
+        return tally
+
+    def knowledge(self) -> dict[str, Any]:
+        """What reads have shown, and what was decided from that."""
+        learnt = {name: getattr(self, name) for name in _LEARNT}
+        return learnt | {"precision": self.precision.name, "loaded": self._copy is not None}
+
+    def learn(self, knowledge: dict[str, Any]) -> None:
+        """Take on another run's `knowledge`. The next whole pass checks that it is of this data."""
+        vars(self).update({name: knowledge[name] for name in _LEARNT})
+        self.precision = np.dtype(knowledge["precision"])
+        self._hearsay = self._energy is not None and not self.source.local
+        if knowledge["loaded"]:
+            self.load()
+
+    def confirm(self) -> None:
+        """Spend a pass, if no other has yet checked what another run learnt."""
+        if self._hearsay:
+            self.project([np.zeros((n, 1)) for n in self.shape])
+
+    def _confirm(self, energy: float) -> None:
+        tolerance = 1e-5 if _SINGLE in (self.precision, self.dtype) else 1e-12
+        if self._energy is not None and not math.isclose(energy, self._energy, rel_tol=tolerance):
+            raise OtherData
+        self._hearsay = False
 
     def _check_range(self, energy: float, peak: float) -> None:
         if not SAFE_ENERGY[0] < energy < SAFE_ENERGY[1]:
@@ -249,26 +310,16 @@ class BlockedTensor:
             self.require_double()
             raise Rescaled
 
-    def _tile_bytes(self, threads: int) -> int:
-        # Reading a tile can hold it twice: as chunks, and joined.
-        return min(_TILE_BYTES, self.budget.aim // (8 * threads))
-
     def _tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
-        if self.is_sparse:
-            cuts = tiling.sparse_cuts(self.source, scheduler.threads, question.whole)
-            return tiling.tiles(self.source, cuts, question.summed)
-        even = max(self.source.nbytes // (2 * scheduler.threads * scheduler.workers), 2**21)
-        tile_bytes = min(self._tile_bytes(scheduler.threads), even + even // 16)
-        if self.has_gaps:  # such a block is copied, with zeros in the gaps
-            tile_bytes = min(tile_bytes // 4, 2**21 * self.source.dtype.itemsize)
-        widths = [0 if f is None else f.shape[1] for f in question.factors] or [0] * self.ndim
-        cuts = tiling.plan_cuts(self.source, tile_bytes, widths, question.summed, question.whole)
-        return tiling.tiles(self.source, cuts, question.summed)
+        plan = sizing.plan(self.source, self.budget, scheduler, question, self.has_gaps)
+        if plan not in self._tilings:
+            self._tilings[plan] = sizing.tiles(self.source, plan)
+        return self._tilings[plan]
 
 
 def as_blocked(x: Any, memory: int | None = None, meter: Meter | None = None) -> BlockedTensor:
     """Wrap any accepted input, reading nothing. `memory` is a budget in bytes."""
-    source = as_source(x)
+    source = as_source(x, Budget(memory or DEFAULT_AIM).tile(2))
     if memory is not None:
         return BlockedTensor(source, Budget(memory, strict=True), meter)
     # Whoever holds the whole tensor in memory can spare a part of its size.

@@ -43,7 +43,8 @@ def plan_cuts(
 
     def wanted(mode: int) -> float:
         if mode in summed and source.resident:
-            return math.inf if len(summed) == 1 else 4 * widths[mode]
+            innermost = [m for m in source.axes if m in summed][-1]
+            return math.inf if mode == innermost else widths[mode] / 2
         return (16 if mode in summed else 4) * widths[mode]
 
     growing = [mode for mode in source.axes if widths[mode]]

@@ -10,6 +10,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"This input needs {error.name}, from the {extra!r} extra. "
+            f"This needs {error.name}, from the {extra!r} extra. "
             f'In dtensor\'s source folder, run: pip install ".[{extra}]"'
         ) from error

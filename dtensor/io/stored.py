@@ -25,9 +25,13 @@ class Stored(ABC):
         As for an ndarray. The byte order is the stored one.
     chunks : tuple of int, or None
         The shape of a storage chunk (of a shard, if sharded); None if contiguous.
+    inner : tuple of int, or None
+        The shape of the chunks inside a shard, which can be read one by one.
     axes : tuple of int
         The modes, from the slowest to the fastest varying in storage.
     """
+
+    inner: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -165,6 +169,7 @@ class ZarrArray(Stored):
         axes = range(array.ndim)[:: -1 if array.order == "F" else 1]
         name = f"the Zarr array {array.store_path}"
         super().__init__(name, array.shape, array.dtype, array.shards or array.chunks, axes)
+        self.inner = array.chunks if array.shards else None
 
     def _read(self, region: Region) -> np.ndarray:
         return np.asarray(self.array[region])
@@ -234,10 +239,11 @@ class LazyVariable(Stored):
     def __init__(self, variable: Any, name: str | None = None) -> None:
         encoding = variable.encoding
         sizes = encoding.get("preferred_chunks", {})  # by dimension, in storage order
-        sizes = dict(zip(sizes, encoding.get("shards") or sizes.values()))
+        inner, sizes = sizes, dict(zip(sizes, encoding.get("shards") or sizes.values()))
         chunks = axes = None
         if sizes and set(variable.dims) <= set(sizes):
             chunks = [sizes[dim] for dim in variable.dims]
+            self.inner = tuple(inner[dim] for dim in variable.dims)
             axes = [variable.dims.index(dim) for dim in sizes if dim in variable.dims]
         name = name or encoding.get("source", "the xarray variable")
         super().__init__(name, variable.shape, variable.dtype, chunks, axes)

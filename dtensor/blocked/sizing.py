@@ -1,0 +1,88 @@
+"""Fitting the tiles of a pass to the budget, and to the memory that the workers have."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dask.utils import format_bytes
+
+from dtensor.blocked import tiling
+from dtensor.blocked.budget import Budget
+from dtensor.blocked.graph import Load, Scheduler
+from dtensor.blocked.questions import Question
+from dtensor.blocked.sources import Source
+from dtensor.blocked.tasks import volume
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.products import Box
+
+
+class Tiling(NamedTuple):
+    """All that the tiles of one source depend on."""
+
+    nbytes: int
+    threads: int
+    widths: Modes
+    summed: Modes
+    whole: Modes
+
+
+def plan(
+    source: Source, budget: Budget, scheduler: Scheduler, question: Question, gaps: bool
+) -> Tiling:
+    even = max(source.nbytes // (2 * scheduler.threads * scheduler.workers), 2**21)
+    nbytes = min(_here(budget, scheduler).tile(scheduler.threads), even + even // 16)
+    if gaps:  # such a block is copied, with zeros in the gaps
+        nbytes = min(nbytes // 4, 2**21 * source.dtype.itemsize)
+    widths = [0 if f is None else f.shape[1] for f in question.factors] or [0] * len(source.shape)
+    return Tiling(nbytes, scheduler.threads, tuple(widths), tuple(question.summed), question.whole)
+
+
+def tiles(source: Source, plan: Tiling) -> list[Box]:
+    if source.sparse:
+        cuts = tiling.sparse_cuts(source, plan.threads, plan.whole)
+    else:
+        cuts = tiling.plan_cuts(source, plan.nbytes, plan.widths, plan.summed, plan.whole)
+    return tiling.tiles(source, cuts, plan.summed)
+
+
+def load(
+    source: Source, budget: Budget, scheduler: Scheduler, boxes: Sequence[Box], brief: bool
+) -> Load:
+    """Tiles that chunks or whole fibres have made too large are read fewer at a time."""
+    threads = scheduler.threads
+    if not (source.local or source.sparse):
+        nbytes = max(map(volume, boxes)) * source.dtype.itemsize
+        _require_of_workers(nbytes, scheduler, "a tile", 'use smaller chunks or method="auto"')
+        threads = max(1, min(threads, budget.limit // (4 * nbytes)))
+    return Load(_here(budget, scheduler).room, threads, brief)
+
+
+def require_chunk(source: Source, budget: Budget, scheduler: Scheduler) -> None:
+    """Refuse chunks that no tiling can make fit."""
+    if source.local or source.sparse:
+        return
+    nbytes = math.prod(source.chunk_shape) * source.dtype.itemsize
+    what = f"a chunk of shape {source.chunk_shape}"
+    _require_of_workers(nbytes, scheduler, what, "use smaller chunks")
+    if nbytes > budget.limit and (budget.strict or not scheduler.remote):
+        has = "the memory budget is" if budget.strict else "this machine has"
+        raise MemoryError(
+            f"Reading {what} takes {format_bytes(nbytes)}, but {has} "
+            f"{format_bytes(budget.limit)}. Allow more memory, or use smaller chunks."
+        )
+
+
+def _require_of_workers(nbytes: int, scheduler: Scheduler, what: str, remedy: str) -> None:
+    needed = 2 * nbytes * scheduler.threads
+    if needed > scheduler.memory:
+        raise MemoryError(
+            f"A worker with {scheduler.threads} thread(s) needs {format_bytes(needed)} to read "
+            f"{what} ({format_bytes(nbytes)}), but can use only "
+            f"{format_bytes(int(scheduler.memory))} of its "
+            f"{format_bytes(int(scheduler.memory_limit))}. Give the workers more memory or fewer "
+            f"threads, or {remedy}."
+        )
+
+
+def _here(budget: Budget, scheduler: Scheduler) -> Budget:
+    return Budget(int(min(budget.aim, scheduler.memory)))

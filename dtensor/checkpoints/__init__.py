@@ -1,0 +1,5 @@
+"""Saving a fit as it runs, so that the same call can carry on later."""
+
+from dtensor.checkpoints.store import Checkpoint, CheckpointWarning, describe, is_checkpoint
+
+__all__ = ["Checkpoint", "CheckpointWarning", "describe", "is_checkpoint"]

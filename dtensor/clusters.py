@@ -1,0 +1,132 @@
+"""Starting a Dask cluster that suits a long fit."""
+
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from dtensor import options
+from dtensor.io.extras import require
+
+_SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
+_WALLTIME = re.compile(r"(\d+):([0-5]\d):([0-5]\d)")
+_WORD = re.compile(r"[\w.,:@+/-]+")
+
+
+@contextmanager
+def local(
+    workers: int | None = None,
+    threads: int = 1,
+    memory: int | str | None = None,
+    dashboard_port: int = 0,
+) -> Iterator[Any]:
+    """A `Client` of worker processes on this machine. Everything listens on loopback only.
+
+    Parameters
+    ----------
+    workers : int, optional
+        By default, enough to use every core.
+    threads, memory
+        Of each worker. By default they share the machine's memory.
+    dashboard_port : int
+        By default any free one; see ``client.dashboard_link``.
+    """
+    from distributed import Client, LocalCluster
+
+    with (
+        LocalCluster(
+            n_workers=None if workers is None else options.integer(workers, "workers"),
+            threads_per_worker=options.integer(threads, "threads"),
+            memory_limit=options.memory_bytes(memory) or "auto",
+            host="127.0.0.1",
+            dashboard_address=f"127.0.0.1:{dashboard_port:d}",
+            worker_dashboard_address="127.0.0.1:0",
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def batch(
+    system: str,
+    workers: int = 1,
+    threads: int = 1,
+    memory: int | str = "4GB",
+    dashboard_port: int = 0,
+    *,
+    walltime: str = "01:00:00",
+    **settings: Any,
+) -> Iterator[Any]:
+    """A `Client` of workers that are batch jobs, one each, through dask-jobqueue.
+
+    Workers retire before their walltime, and lost jobs are replaced. Connections need a TLS key
+    that is made for this cluster, and the dashboard listens on loopback only.
+
+    Parameters
+    ----------
+    system : {"slurm", "pbs"}
+    workers, threads, memory, dashboard_port
+        As for `local`.
+    walltime : str
+        Of each job, as hours:minutes:seconds.
+    **settings
+        For dask-jobqueue, such as `queue`, `account` and `interface`. The keys go in
+        `shared_temp_directory`, which the jobs must see; by default, in the home folder.
+    """
+    from distributed import Client
+
+    options.integer(workers, "workers")
+    with ExitStack() as stack:
+        where = settings.pop("shared_temp_directory", Path.home())
+        keys = stack.enter_context(tempfile.TemporaryDirectory(prefix=".dtensor-keys-", dir=where))
+        settings["shared_temp_directory"] = keys
+        cluster = _job_cluster(system, threads, memory, dashboard_port, walltime, settings)
+        stack.enter_context(cluster)
+        try:  # the first submission shows a wrong queue or account; later ones would only be logged
+            cluster.scale(jobs=1)
+            cluster.sync(cluster._correct_state)
+        except (RuntimeError, FileNotFoundError) as error:
+            cluster.scale(0)
+            reason = str(error).rpartition("stderr:")[2].strip()
+            raise OSError(f"Cannot submit a {system} job: {reason}") from None
+        # With a lower minimum, workers would leave whenever the client works between passes.
+        cluster.adapt(minimum_jobs=workers, maximum_jobs=workers)
+        yield stack.enter_context(Client(cluster))
+
+
+def _job_cluster(
+    system: str, threads: int, memory: int | str, port: int, walltime: str, settings: dict[str, Any]
+) -> Any:
+    if system not in _SYSTEMS:
+        raise ValueError(f'The batch system must be "slurm" or "pbs", not {system!r}.')
+    parts = _WALLTIME.fullmatch(walltime)
+    seconds = sum(int(n) * unit for n, unit in zip(parts.groups(), (3600, 60, 1))) if parts else 0
+    if seconds < 60:
+        raise ValueError(f"walltime must be like 01:30:00, and a minute or more, not {walltime!r}.")
+    for name in "queue", "account", "interface", "shared_temp_directory":
+        if settings.get(name) and not _WORD.fullmatch(settings[name]):  # they enter a shell script
+            raise ValueError(f"{name}={settings[name]!r} has characters that a job script cannot.")
+    # Workers leave at different times, and each has time left to hand over its results.
+    stagger = min(seconds // 12, 240)
+    lifetime = seconds - stagger - min(seconds // 4, 120)
+    arguments = ["--lifetime", f"{lifetime}s", "--lifetime-stagger", f"{stagger}s"]
+    arguments += ["--dashboard-address", "127.0.0.1:0", *settings.pop("worker_extra_args", ())]
+    scheduler = {
+        "dashboard_address": f"127.0.0.1:{port:d}",
+        **settings.pop("scheduler_options", {}),
+    }
+    require("cryptography", "cluster")
+    return getattr(require("dask_jobqueue", "cluster"), _SYSTEMS[system])(
+        cores=options.integer(threads, "threads"),
+        processes=1,
+        memory=f"{options.memory_bytes(memory)}B",
+        walltime=walltime,
+        worker_extra_args=arguments,
+        scheduler_options=scheduler,
+        **{"security": True, "python": shlex.quote(sys.executable), **settings},
+    )

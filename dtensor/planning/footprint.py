@@ -1,0 +1,75 @@
+"""The memory that a pass and a solver take. Each term is an upper estimate."""
+
+import math
+from typing import NamedTuple
+
+from dtensor.blocked import BlockedTensor, sizing
+from dtensor.blocked.graph import Scheduler
+from dtensor.blocked.passes import places_of
+from dtensor.blocked.questions import Question
+from dtensor.blocked.tasks import volume
+from dtensor.kernels.products import Box
+from dtensor.planning.outline import Outline
+
+_SCRATCH = 2 * 2**20  # a kernel's cache-sized pieces
+_BOOKKEEPING = 4000  # bytes for each tile: its box, job and task
+_FACTOR_COPIES = 8  # the old state's, the new one's, and the workspace of their QR
+_CORE_COPIES = 12
+
+
+class Footprint(NamedTuple):
+    """Of one pass, in bytes."""
+
+    tasks: int
+    tile: tuple[int, ...]
+    reading: int
+    """For all the tiles that one process has in hand."""
+    shares: int
+    """Partial results that wait in one process to be summed."""
+    answer: int
+
+
+def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> Footprint:
+    source, itemsize = tensor.source, tensor.precision.itemsize
+    boxes = tensor._tiles(question, scheduler)
+    load = sizing.load(source, tensor.budget, scheduler, boxes, False)
+    box, outputs = max(boxes, key=volume), question.outputs(tensor.shape)
+    places = places_of(question, outputs, box)
+    share = itemsize * sum(math.prod(b - a for a, b in bounds) for _, bounds in places)
+    threads = min(load.threads, len(boxes))
+    waiting = min(len(boxes) * share, max(load.room, threads * share))
+    return Footprint(
+        len(boxes),
+        tuple(rows.stop - rows.start for rows in box),
+        threads * (_read(tensor, box) + _work(tensor, question, box) + 2 * share + _SCRATCH),
+        waiting + _BOOKKEEPING * len(boxes),
+        8 * sum(math.prod(output.shape) for output in outputs),
+    )
+
+
+def _read(tensor: BlockedTensor, box: Box) -> int:
+    """A tile is held as chunks and joined, or packed and unpacked; and again for each step."""
+    source, entries = tensor.source, volume(box)
+    if source.sparse:  # the size of a lazy chunk's nonzeros is unknown
+        return source.nbytes // 4 if source.local else 0
+    steps = source.steps.count("/") + tensor.has_gaps
+    stored = entries * getattr(source, "base", source).dtype.itemsize
+    return 3 * 8 * entries * steps + (0 if source.local else round(2.25 * stored))
+
+
+def _work(tensor: BlockedTensor, question: Question, box: Box) -> int:
+    """The tile after its first contraction, and that tile's rows of the factors."""
+    pairs = [(r.stop - r.start, f.shape[1]) for r, f in zip(box, question.factors) if f is not None]
+    shrinks = sorted(width / rows for rows, width in pairs)
+    if tensor.is_sparse or not shrinks:
+        return 0
+    # A question with several outputs needs a second first contraction, along another mode.
+    firsts = shrinks[: 2 if len(question.outputs(tensor.shape)) > 1 else 1]
+    entries = 1.5 * min(sum(firsts), 4) * volume(box) + sum(rows * width for rows, width in pairs)
+    return round(entries * tensor.precision.itemsize)
+
+
+def of_solver(tensor: BlockedTensor, outline: Outline, answer: int) -> int:
+    """Between passes: an answer and a rearranged copy, and the models."""
+    factors = sum(n * width for n, width in zip(tensor.shape, outline.widths) if width)
+    return 2 * answer + 8 * (_FACTOR_COPIES * factors + _CORE_COPIES * outline.core) + _SCRATCH

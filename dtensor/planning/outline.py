@@ -1,0 +1,141 @@
+"""The questions that each method will ask, with stand-ins for the factors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, RowEquations
+from dtensor.kernels.forms import Kruskal, Tucker
+from dtensor.kernels.products import only, without
+from dtensor.solvers import tree
+from dtensor.solvers.cp.compressed import CompressedCp
+from dtensor.solvers.driver import Solver
+from dtensor.solvers.problem import CpProblem, TuckerProblem
+from dtensor.solvers.tucker.hosvd import Hosvd
+from dtensor.solvers.tucker.one_pass import OnePass
+from dtensor.solvers.tucker.schedule import alternation, view_bytes
+from dtensor.solvers.tucker.subspace import SubspaceIteration
+from dtensor.solvers.tucker.truncation import Ranks, compressed
+
+
+class Outline(NamedTuple):
+    questions: list[Question]
+    widths: Ranks
+    """The most columns that each factor has on the way."""
+    core: int
+    """The entries of the largest core."""
+    first: float
+    """Passes up to the end of the first sweep."""
+    each: float
+    """Passes for each later sweep."""
+    sweeps: int
+    """That data close to the model usually takes."""
+
+
+def _blank(*shape: int) -> Any:
+    return np.broadcast_to(0.0, shape)
+
+
+def _factors(tensor: BlockedTensor, widths: Ranks) -> list[Any]:
+    return [w and _blank(n, w) for n, w in zip(tensor.shape, widths)]
+
+
+def _core(tensor: BlockedTensor, widths: Ranks) -> list[int]:
+    return [w or n for w, n in zip(widths, tensor.shape)]
+
+
+def _projection(factors: Sequence[Any], keeps: Sequence[tuple[int, ...]] = ((),)) -> Question:
+    return Projection(factors, keeps, [None] * len(keeps))
+
+
+def _subspace(tensor: BlockedTensor, ranks: Ranks, spare: int | None = None) -> Outline:
+    widths = SubspaceIteration(tensor, ranks, 0, spare=spare).widths(ranks)
+    factors, modes, core = _factors(tensor, widths), compressed(ranks), _core(tensor, widths)
+    if sets := alternation(tensor, widths):
+        questions = [_projection(only(factors, contracted)) for contracted in sets]
+        sampled = any(len(s) == 1 and tensor.can_sample(s[0]) for s in sets)
+        wider = [w and min(3 * w, n) for w, n in zip(widths, tensor.shape)]
+        if not sampled and view_bytes(tensor, wider, sets[0]) <= tensor.budget.room:
+            questions.append(_projection(only(_factors(tensor, wider), sets[0])))
+        return Outline(questions, widths, math.prod(core), 1 + sampled / 16, 1, 3)
+    sizes = [view_bytes(tensor, widths, tuple(set(modes) - {m})) for m in modes]
+    against = [_blank(*core) if size > tensor.budget.room / 4 else None for size in sizes]
+    question = Projection(factors, [*((m,) for m in modes), ()], [*against, None])
+    return Outline([question], widths, math.prod(core), 1, 1, 3)
+
+
+def _hosvd(tensor: BlockedTensor, ranks: Ranks) -> Outline:
+    questions: list[Question] = []
+    widths: list[int | None] = [None] * tensor.ndim
+    for mode in (m for m in compressed(ranks) if Hosvd._by_gram(tensor, m)):
+        questions.append(Gram(mode, None))
+        widths[mode] = ranks[mode]
+        if view_bytes(tensor, widths, tuple(compressed(widths))) <= tensor.budget.room:
+            break
+    held = view_bytes(tensor, widths, tuple(compressed(widths)))
+    tensor.budget.require(held, "the truncated tensor", 'use method="auto"')
+    questions.append(_projection(_factors(tensor, widths)))
+    return Outline(questions, ranks, math.prod(_core(tensor, ranks)), len(questions), 0, 1)
+
+
+def _one_pass(tensor: BlockedTensor, ranks: Ranks) -> Outline:
+    widths = [w and h and w + h for w, h in zip(*OnePass(tensor, ranks, 0)._widths())]
+    question = _projection(_factors(tensor, widths), [(m,) for m in compressed(ranks)])
+    return Outline([question], widths, math.prod(_core(tensor, ranks)), 1, 0, 1)
+
+
+def _then(start: Outline, questions: list[Question], first: float, sweeps: int) -> Outline:
+    """After `start`, sweeps that ask each of `questions` once."""
+    every = start.questions + questions
+    return start._replace(questions=every, first=first, each=len(questions), sweeps=sweeps)
+
+
+def tucker_outline(
+    tensor: BlockedTensor, problem: TuckerProblem, method: str, solver: Solver
+) -> Outline:
+    ranks = problem.ranks
+    if isinstance(solver, OnePass | Hosvd):
+        return (_one_pass if isinstance(solver, OnePass) else _hosvd)(tensor, ranks)
+    start = _subspace(tensor, ranks)
+    if isinstance(solver, SubspaceIteration):
+        return start
+    factors, modes, core = _factors(tensor, ranks), compressed(ranks), _core(tensor, ranks)
+    if tensor.has_gaps:
+        rows: list[Question] = [RowEquations(Tucker(_blank(*core), factors), m) for m in modes]
+        return _then(start, rows, 6 + len(rows), 10)
+
+    def entries(group: tuple[int, ...]) -> int:
+        return math.prod(n if m in group else core[m] for m, n in enumerate(tensor.shape))
+
+    groups = tree._groups(tensor, tuple(modes), entries)
+    sweep = [_projection(without(factors, *group)) for group in groups]
+    if isinstance(first := getattr(solver, "start", None), Hosvd):
+        start = _hosvd(tensor, first.ranks)
+        return _then(start, sweep, start.first, 3)
+    outline = _then(start, sweep, 3 + len(sweep), 3)
+    if fraction := getattr(getattr(solver, "settings", None), "fraction", 1) % 1:
+        return outline._replace(each=fraction * len(sweep), sweeps=math.ceil(1 / fraction))
+    return outline
+
+
+def cp_outline(tensor: BlockedTensor, problem: CpProblem, method: str, solver: Solver) -> Outline:
+    rank, modes = problem.rank, tuple(range(tensor.ndim))
+    widths = [rank] * tensor.ndim
+    factors = _factors(tensor, widths)
+    sweep: list[Question]
+    if tensor.has_gaps:
+        sweep = [RowEquations(Kruskal(_blank(rank), factors), mode) for mode in modes]
+    elif isinstance(solver, CompressedCp):
+        sweep = [Mttkrp(factors, [(mode,) for mode in modes])]
+    else:
+        groups = tree._groups(tensor, modes, lambda g: rank * math.prod(tensor.shape[m] for m in g))
+        sweep = [Mttkrp(factors, [group]) for group in groups]
+    spare = CompressedCp(tensor, problem).spare()
+    if method != "auto" or tensor.is_sparse or spare is None:
+        sweeps = 50 * (problem.starts or 1)
+        return Outline(sweep, widths, rank**2, len(sweep), len(sweep), sweeps)
+    start = _subspace(tensor, [min(rank, n) for n in tensor.shape], spare)
+    return _then(start, sweep, start.first + 2, 1 if isinstance(solver, CompressedCp) else 5)
