@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from dtensor.api import DegeneracyWarning as DegeneracyWarning
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
+    from dtensor.checkpoints import CheckpointWarning as CheckpointWarning
     from dtensor.fitting import ConvergenceWarning as ConvergenceWarning
     from dtensor.fitting import UnobservedWarning as UnobservedWarning
+    from dtensor.interrupts import Interrupted as Interrupted
     from dtensor.io import from_frame as from_frame
     from dtensor.io import open as open
     from dtensor.models import CPModel as CPModel
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from dtensor.models import TuckerModel as TuckerModel
     from dtensor.models import load as load
     from dtensor.online import OnlineTucker as OnlineTucker
+    from dtensor.planning import Plan as Plan
+    from dtensor.planning import plan as plan
     from dtensor.solvers.cp.mwu import MWU as MWU
     from dtensor.solvers.cp.sketched import SketchedALS as SketchedALS
     from dtensor.solvers.tucker.singleshot import Singleshot as Singleshot
@@ -29,10 +33,13 @@ if TYPE_CHECKING:
 # Names load on first use, so that `dtensor --help` does not wait for Dask.
 _HOMES = {
     "CPModel": "models",
+    "CheckpointWarning": "checkpoints",
     "ConvergenceWarning": "fitting",
     "DegeneracyWarning": "api",
+    "Interrupted": "interrupts",
     "MWU": "solvers.cp.mwu",
     "OnlineTucker": "online",
+    "Plan": "planning",
     "Preprocessing": "models",
     "RankSelection": "analysis",
     "Report": "models",
@@ -45,6 +52,7 @@ _HOMES = {
     "from_frame": "io",
     "load": "models",
     "open": "io",
+    "plan": "planning",
     "plot": "analysis.plot",
     "select_rank": "analysis",
     "synthetic": "synthetic",

@@ -11,11 +11,13 @@ from dtensor.kernels.products import energy
 from dtensor.solvers.cp.als import Als, normalized, random_start
 from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, best_of
+from dtensor.solvers.cp.warm import sketching_pays, warmed
 from dtensor.solvers.driver import Run, Solver, State, assess, iterate
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.gappy import GappyTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
+from dtensor.solvers.tucker.truncation import corner
 
 _STARTS = 4
 _TRIAL_STEPS = 25  # of Gauss-Newton, to tell the starts apart
@@ -49,7 +51,7 @@ class CompressedCp(Solver):
         if self.spare() is None:
             return best_of(self.starts or 1, self._from_whole)
         bound = self.compress()
-        wide = bound.carry.get("wide", bound.form)
+        wide = self._without_noise(bound)
         model, distance, damping = self.solve_core(wide, bound)
         # The core's residual and what compression lost are orthogonal.
         narrow_loss = energy(wide.core) - energy(bound.form.core)
@@ -62,6 +64,14 @@ class CompressedCp(Solver):
         # and whatever that Tucker model is itself short of its best.
         gap = 1 - bound.error / state.error if state.error else 0.0
         return replace(state, change=max(gap, SubspaceIteration.tol / 10))
+
+    def _without_noise(self, bound: State) -> Tucker:
+        """The wide model, without most of its spare columns if white noise would fill them."""
+        wide, narrow = bound.carry.get("wide") or bound.form, bound.form.core
+        noise = bound.error**2 * self.tensor.energy / max(self.tensor.size - narrow.size, 1)
+        if energy(wide.core) - energy(narrow) > 1.5 * noise * (wide.core.size - narrow.size):
+            return wide
+        return corner(wide, [rank + 2 for rank in narrow.shape])
 
     def compress(self) -> State:
         """The Tucker model of this rank, carrying a wider one if passes allow."""
@@ -123,7 +133,11 @@ class CompressedCp(Solver):
 
     def _from_whole(self, number: int) -> State:
         start = random_start(self.tensor.shape, self.rank, self.rng(number))
-        start = self.init if self.init is not None and number == 0 else start
+        if self.init is not None and number == 0:
+            start = self.init
+        elif sketching_pays(self.tensor, self.rank):
+            start = warmed(self.tensor, start, self.seed + number).form
+            return iterate(GaussNewton(self.tensor, start), self.tol / 100, _CORE_STEPS)
         return _descend(self.tensor, start, 5, self.tol / 100, _CORE_STEPS)
 
 

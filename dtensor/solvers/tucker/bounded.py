@@ -39,6 +39,8 @@ def within_bound(tensor: BlockedTensor, wide: Tucker, max_error: float) -> tuple
 
 
 class ErrorBounded(SubspaceIteration):
+    fixed_ranks = False
+
     def __init__(
         self,
         tensor: BlockedTensor,

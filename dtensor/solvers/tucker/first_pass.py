@@ -9,6 +9,7 @@ from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array, energy, unfold
 from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
 from dtensor.solvers.driver import can_subtract
+from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.truncation import Ranks
 from dtensor.solvers.tucker.updates import PROBES
 
@@ -22,10 +23,15 @@ def sampled_bases(
     widths: Ranks,
     rng: np.random.Generator,
 ) -> dict[int, Array]:
-    """Bases for the modes in one of `sets`, leaving room for probes. Empty if no sample is cheap."""
+    """Bases for the modes in one of `sets`, with room for probes. Empty if no sample is cheap."""
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
-    # The shorter mode's sample is cheaper, and less likely to be cut short.
-    modes = min(counts, key=lambda modes: tensor.shape[modes[0]], default=())
+
+    def cost(modes: Modes) -> tuple[bool, int]:
+        """The first view gets the most work, so should be small. Else sample the shorter mode."""
+        share = view_bytes(tensor, widths, modes) / tensor.precision.itemsize / tensor.size
+        return share > 0.25, tensor.shape[modes[0]]
+
+    modes = min(counts, key=cost, default=())
     bases = {}
     for mode in modes:
         width = widths[mode] or 0
@@ -42,8 +48,7 @@ def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
     limit = tensor.meter.limit
     if (limit <= 3 and limit % 1 < 0.25) or not all(map(tensor.can_sample, modes)):
         return 0
-    # With several modes sampled, probes are sensitive enough only in a view that keeps two.
-    if len(modes) > 1 and not (tensor.source.resident and len(modes) + 2 <= tensor.ndim):
+    if len(modes) > 1 and not tensor.source.resident:  # each would need chunks of its own
         return 0
     rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
     most = max(min(tensor.budget.room // 4, tensor.size // len(modes)) // 8, 2**16) // length

@@ -36,17 +36,26 @@ def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | N
     def fits(modes: Modes) -> bool:
         if not modes or view_bytes(tensor, widths, modes) > room:
             return False
-        return traffic(modes) <= max(0.5, tensor.budget.room / 32 / tensor.size)
+        # Partial results may be large only if the view itself is.
+        least = view_bytes(tensor, widths, modes) / tensor.precision.itemsize
+        return traffic(modes) <= max(0.5, max(2 * least, tensor.budget.room / 32) / tensor.size)
+
+    def unwieldy(modes: Modes) -> bool:
+        """In memory, work on a large view outweighs the pass. Two kept modes converge faster."""
+        return len(modes) + 2 < tensor.ndim and traffic(modes) > 0.04
 
     sets: list[Modes] = [(), ()]
     for mode in sorted(compressed(widths), key=cost):
         unfit = [i for i in (0, 1) if not fits(sets[i])]
-        # In memory a pass is so quick that work on a large view would outweigh it.
-        if not unfit and tensor.source.resident and tensor.ndim > 3:
-            unfit = [
-                i for i in (0, 1) if traffic(sets[i]) > 0.04 and len(sets[i]) + 2 < tensor.ndim
-            ]
+        if not unfit and tensor.source.resident:
+            unfit = [i for i in (0, 1) if unwieldy(sets[i])]
         if unfit:
             i = min(unfit, key=lambda i: (len(sets[i]), -view_bytes(tensor, widths, sets[i])))
             sets[i] += (mode,)
     return (sets[0], sets[1]) if all(map(fits, sets)) else None
+
+
+def core_is_heavy(tensor: BlockedTensor, widths: Ranks) -> bool:
+    """Whether a sweep over a core of these widths costs a fair part of a pass."""
+    entries = math.prod(w or n for w, n in zip(widths, tensor.shape))
+    return tensor.source.local and entries > max(2**17, tensor.size / 200)

@@ -45,6 +45,7 @@ def update_all(
         mode: _row_space(guess, shape, mode, ranks, rng)
         for mode in modes
         if view_bytes(tensor, widths, tuple(set(modes) - {mode})) > tensor.budget.room / 4
+        and tensor.shape[mode] > 4 * shape[mode]
     }
     keeps = [(mode,) for mode in modes]
     *views, core = tensor.views(bases, [*keeps, ()], [*map(against.get, modes), None])

@@ -19,7 +19,7 @@ from dtensor.kernels.products import Factors, energy, only
 from dtensor.kernels.subspaces import orthonormal, widen
 from dtensor.solvers.driver import Solver, State, assess, relative_gain
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_scouts
-from dtensor.solvers.tucker.schedule import alternation, view_bytes
+from dtensor.solvers.tucker.schedule import alternation, core_is_heavy, view_bytes
 from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import Ranks, compressed, corner
 from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
@@ -31,6 +31,7 @@ class SubspaceIteration(Solver):
     tol = 3e-3
     max_sweeps = 200
     projects = True
+    fixed_ranks = True
 
     def __init__(
         self,
@@ -50,7 +51,12 @@ class SubspaceIteration(Solver):
         shape = self.tensor.shape
         # Every spare column multiplies the core. But in a matrix, only they speed convergence.
         least, share = {2: (10, 1 / 2), 3: (4, 1 / 5), 4: (3, 1 / 5)}.get(len(shape), (PROBES, 0))
-        usual = [self.spare or max(least, int(share * (r or 0))) for r in ranks]
+        usual = [
+            self.spare or max(min(least, n // 8), PROBES, int(share * (r or 0)))
+            for r, n in zip(ranks, shape)
+        ]
+        if self.spare is None and self.fixed_ranks and core_is_heavy(self.tensor, ranks):
+            usual = [PROBES] * len(shape)
         for spares in (usual, [PROBES] * len(shape), [0] * len(shape)):
             widths = [r and min(r + spare, n) for r, spare, n in zip(ranks, spares, shape)]
             if self.tensor.budget.allows(4 * 8 * math.prod(w or n for w, n in zip(widths, shape))):
@@ -134,13 +140,14 @@ class SubspaceIteration(Solver):
         view = tensor.holding(values)
         error = error or math.sqrt(max(1 - energy(values) / (tensor.energy or 1), 0))
         tol = self._negligible(error)
-        wide = refine(view, bases, ranks, order, tol, rng, cold)
+        brief = core_is_heavy(tensor, ranks)
+        wide = refine(view, bases, ranks, order, tol, rng, cold, brief)
         again = False
         while larger := self.larger_ranks(view, wide, ranks, order, again):
             ranks, again = larger, True
             start = self.padded(wide.factors, self.widths(ranks), rng)
             start = [b if m in contracted else start[m] for m, b in enumerate(bases)]
-            wide = refine(view, start, ranks, order, tol, rng)
+            wide = refine(view, start, ranks, order, tol, rng, False, core_is_heavy(tensor, ranks))
         bases = list(wide.factors)
         if probed:
             bases = with_scouts(bases, ranks, values, contracted, rng)

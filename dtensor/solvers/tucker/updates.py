@@ -41,12 +41,14 @@ def refine(
     order: Sequence[int],
     tol: float,
     rng: np.random.Generator,
-    cold: bool = False,
+    cold: bool,
+    brief: bool,
 ) -> Tucker:
     """Update the modes in `order` on a view in which all other modes are already contracted.
 
     Returns the wide model, rotated so that its corner is the best of `ranks`. If `cold`, the
     bases of those modes are random. `tol` is a gain in squared norm too small to pursue.
+    If `brief`, the core is too large to iterate on, and each mode is updated just once.
     """
     local: list[Any] = [basis if mode in order else None for mode, basis in enumerate(bases)]
     rotations = [None if basis is None else np.eye(basis.shape[1]) for basis in bases]
@@ -59,18 +61,23 @@ def refine(
     for _ in range(_ROUNDS):
         for mode, partial in projections(view, local, order):
             partial, rank = partial.astype(np.float64, copy=False), ranks[mode] or 0
-            core = contract(partial, local[mode], mode)
-            rotations = best_rotations(core, ranks, tol, rotations)
-            focus = unfold(project(partial, without(narrow(rotations, ranks), mode)), mode)
-            before = energy(project(core, narrow(rotations, ranks)))
+            if brief:
+                cut = tuple(slice(None if m == mode else r) for m, r in enumerate(ranks))
+                focus = unfold(partial[cut], mode)
+            else:
+                core = contract(partial, local[mode], mode)
+                rotations = best_rotations(core, ranks, tol, rotations)
+                focus = unfold(project(partial, without(narrow(rotations, ranks), mode)), mode)
+                before = energy(project(core, narrow(rotations, ranks)))
             local[mode] = update(unfold(partial, mode), focus, local[mode], rank, tol, rng)
             rotations[mode] = np.eye(local[mode].shape[1])
         core = contract(partial, local[mode], mode)
-        rotations = best_rotations(core, ranks, tol, rotations)
+        rotations = best_rotations(core, ranks, np.inf if brief else tol, rotations)
         factors = [old if new is None else new for old, new in zip(bases, local)]
         wide = rotate(Tucker(core, factors), rotations)
-        gain = energy(corner(wide, ranks).core) - before
-        if len(order) == 1 or gain <= 2 * tol or has_gap(wide.core, ranks, tol):
+        if brief or len(order) == 1 or has_gap(wide.core, ranks, tol):
+            break
+        if energy(corner(wide, ranks).core) - before <= 2 * tol:
             break
     return wide
 
