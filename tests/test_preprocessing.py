@@ -174,7 +174,7 @@ def test_scores_on_sparse_tensors(dressed):
     assert model.score(sparse.COO.from_numpy(x, fill_value=np.nan)) == pytest.approx(model.score(x))
     x = np.nan_to_num(x)
     _, units = prepare(as_blocked(x), (), (1, 2))
-    model = model.filled()._adopt(units, (), ())
+    model = type(model)(*model, preprocessing=units)
     expected = np.linalg.norm(x - model.to_numpy()) / np.linalg.norm(x)
     assert model.score(sparse.COO(x)) == pytest.approx(expected)
 

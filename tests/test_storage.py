@@ -95,6 +95,14 @@ def test_version_1_cp_fixture():
     assert [f.tolist() for f in model.factors] == [[[0.6, 0], [0.8, 1]], [[1, 0], [0, -1]]]
 
 
+def test_version_1_preprocessed_fixture():
+    model = load(FIXTURES / "preprocessed-v1.zarr")
+    assert (model.preprocessing.centered, model.preprocessing.scaled) == ((0,), (1,))
+    assert (model.nonnegative, model.report.norm, model.report.projection) == ((1,), 4.0, False)
+    assert model.filled().to_numpy().tolist() == [[12, 20, 36], [8, 20, 24]]
+    assert_array_equal(model[0], [12, 20, np.nan])
+
+
 @pytest.mark.parametrize("harm", ["delete", "truncate", "flip"])
 def test_harm_to_any_needed_file_is_reported(saved, harm):
     for name, content in files(saved).items():

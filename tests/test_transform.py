@@ -17,7 +17,7 @@ def made(kind, shape=SHAPE, **context):
     if kind == "cp":
         return dt.CPModel([3.0, 2.0, 0.5], [rng.random((n, 3)) for n in shape], **context)
     factors = [rng.random((n, r)) for n, r in zip(shape, (3, 2, 4))]
-    return dt.TuckerModel(rng.normal(size=(3, 2, 4)), factors)
+    return dt.TuckerModel(rng.normal(size=(3, 2, 4)), factors, **context)
 
 
 def expected(model, new, mode, solve=lambda a, b: np.linalg.lstsq(a, b)[0]):

@@ -107,7 +107,6 @@ class Verdict(NamedTuple):
     held_out_error: Array
     doubt: Array
     """For each pair, the standard error of the difference in squared held-out error."""
-    norm: float
 
 
 def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None = None) -> Verdict:
@@ -123,12 +122,13 @@ def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None
         parts = [[f[rows] for f, rows in zip(fs, box)] for fs in inverses]
         return [m.cut(box) for m in models], parts, held and held.cut(box)
 
-    shapes = [(3,), (2, count), (count, count), *((r,) * order for r in ranks)]
+    shapes = [(3,), (3, count), (count, count), *((r,) * order for r in ranks)]
     outputs = [Output(shape, (None,) * len(shape)) for shape in shapes]
-    (sizes, sums, products, *cores), unit = survey(tensor, _evidence, outputs, cut)
+    (sizes, sums, variances, *cores), unit = survey(tensor, _evidence, outputs, cut)
     zeros = tensor.is_sparse and not tensor.has_gaps
     if zeros:  # the absent entries add the rest of each model's own squares
-        sums += np.outer([1, held.share if held else 0], [m.times(unit).energy() for m in models])
+        rest = np.maximum([m.times(unit).energy() for m in models] - sums[2], 0)
+        sums[:2] += np.outer([1, held.share if held else 0], rest)
 
     consistency = np.full(count, math.nan)
     for i, (model, core, rank) in enumerate(zip(models, cores, ranks)):
@@ -141,16 +141,11 @@ def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None
             consistency[i] = 100 * (1 - energy(core) / rank)
 
     total, held_total, held_count = sizes
-    squares = products.diagonal()
-    spread = np.add.outer(squares, squares) - 2 * products
-    spread -= np.subtract.outer(sums[1], sums[1]) ** 2 / max(held_count, 1) * (not zeros)
-    sums = np.maximum(sums, 0)
     return Verdict(
         misfit.relative(sums[0], total),
         consistency,
         misfit.relative(sums[1], held_total) if held_count else np.full(count, math.nan),
-        np.sqrt(np.maximum(spread, 0)) / (held_total or 1),
-        math.sqrt(total) / unit,
+        np.sqrt(variances) / (held_total or 1),
     )
 
 
@@ -159,26 +154,22 @@ def _evidence(
 ) -> list[Array]:
     block, reading = tile.block, Reading(np.dtype(np.float64))
     places = held_in(block, held)
-    distances, losses, cores = [], [], []
+    sums, misses, cores = [], [], []
     kernels: DenseBlock | SparseBlock
     for model, inverse in zip(models, inverses):
         model = model.times(tile.unit)
+        fitted = block.evaluate(model) if isinstance(block, Entries) else model.dense()
+        residual = tile.values - fitted
         if isinstance(block, Entries):
-            fitted = block.evaluate(model)
-            residual = tile.values - fitted
-            squares = residual**2 if block.absent_missing else residual**2 - fitted**2
-            distances.append(squares.sum())
-            losses.append(squares[places])
             data = residual if block.absent_missing else tile.values
             kernels = SparseBlock(block._replace(data=data), reading)
         else:
-            residual = model.dense()
-            np.subtract(tile.values, residual, out=residual)
             residual *= tile.seen
-            distances.append(energy(residual))
-            losses.append(residual[places] ** 2)
             kernels = DenseBlock(residual, reading)
+        misses.append(residual[places])
+        sums.append([energy(residual), energy(misses[-1]), energy(fitted)])
         cores += kernels.project(inverse, [()], [None])
-    loss = np.array(losses)
+    # Noise enters the difference of two losses through its product with that of the predictions.
+    variances = [[4 * energy((a - b) * b) for b in misses] for a in misses]
     sizes = [energy(tile.values), energy(tile.values[places]), tile.seen[places].sum()]
-    return [np.array(sizes), np.array([distances, loss.sum(axis=1)]), loss @ loss.T, *cores]
+    return [np.array(sizes), np.array(sums).T, np.array(variances), *cores]

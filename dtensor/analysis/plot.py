@@ -126,9 +126,10 @@ def spectra(model: TuckerModel, ax: Any = None) -> Any:
     model : TuckerModel
     ax : matplotlib Axes, optional
     """
-    each = model.spectra()
+    if not isinstance(model, TuckerModel):
+        raise TypeError("Spectra belong to Tucker models. For CP, see select_rank.")
     (ax,) = _panels(1, ax)
-    for mode, values in enumerate(each):
+    for mode, values in enumerate(model.spectra()):
         ax.plot(range(1, len(values) + 1), values, marker=".", label=_name(model, mode))
     _count_along_x(ax, "rank")
     _errors_along_y(ax, "singular value")

@@ -25,11 +25,6 @@ _TOL = 1e-4  # of the energy that truncation drops
 
 def _orthonormal(model: TuckerModel) -> tuple[Tucker, float]:
     """The model with orthonormal factors and a core whose peak is 1, and what was divided out."""
-    if not isinstance(model, TuckerModel):
-        raise TypeError(
-            "Only Tucker models have spectra and can be truncated: the best CP model of one rank "
-            "is no part of the next. Use select_rank."
-        )
     core, factors = in_double(model.form)
     parts = [(None, None) if f is None else np.linalg.qr(f) for f in factors]
     core = expand(core, [r for _, r in parts])

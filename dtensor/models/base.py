@@ -64,14 +64,6 @@ class Model(Workflow, ABC):
         self.error = None if error is None else float(error)
         self.report = report
         self.labels = labels
-        self._adopt(preprocessing, unobserved, nonnegative)
-
-    def _adopt(
-        self,
-        preprocessing: Preprocessing | None,
-        unobserved: Sequence[ArrayLike],
-        nonnegative: Sequence[int],
-    ) -> Self:
         idle = preprocessing is None or (preprocessing.offset is preprocessing.scale is None)
         self.preprocessing = None if idle else preprocessing
         self.unobserved = tuple(np.asarray(mask, bool) for mask in unobserved)
@@ -85,7 +77,6 @@ class Model(Workflow, ABC):
                     f"An offset, scale or mask of shape {array.shape} does not broadcast against "
                     f"the model's {self.shape}."
                 )
-        return self
 
     @property
     @abstractmethod
@@ -169,7 +160,9 @@ class Model(Workflow, ABC):
 
         No data supports those values.
         """
-        return copy.copy(self)._adopt(self.preprocessing, (), self.nonnegative)
+        model = copy.copy(self)
+        model.unobserved = ()
+        return model
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -48,8 +48,16 @@ def from_form(
     first = np.ascontiguousarray(form[0], dtype)
     factors: list = [f if f is None else np.ascontiguousarray(f, dtype) for f in form.factors]
     model = CPModel if isinstance(form, Kruskal) else TuckerModel
-    made = model(first, factors, error=error, report=report, labels=labels)
-    return made._adopt(preprocessing, unobserved, nonnegative)
+    return model(
+        first,
+        factors,
+        error=error,
+        report=report,
+        labels=labels,
+        preprocessing=preprocessing,
+        unobserved=unobserved,
+        nonnegative=nonnegative,
+    )
 
 
 def _rotated(form: Tucker) -> Tucker:

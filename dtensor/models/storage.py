@@ -107,5 +107,13 @@ def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerMo
         modes = tuple(units["centered"]), tuple(units["scaled"])
         units = Preprocessing(*modes, arrays.get("offset"), arrays.get("scale"))
     masks = [arrays[f"unobserved_{n}"] for n in range(fields.get("unobserved", 0))]
-    made = model(arrays[first], factors, error=fields["error"], report=report, labels=labels)
-    return made._adopt(units, masks, fields.get("nonnegative", ()))
+    return model(
+        arrays[first],
+        factors,
+        error=fields["error"],
+        report=report,
+        labels=labels,
+        preprocessing=units,
+        unobserved=masks,
+        nonnegative=fields.get("nonnegative", ()),
+    )

@@ -66,6 +66,39 @@ class TuckerModel(Model):
         """The core's size in each mode, and `None` for an uncompressed mode."""
         return tuple(None if f is None else f.shape[1] for f in self.factors)
 
+    def spectra(self) -> list[Any]:
+        """The singular values of each mode's unfolding of the model. No data is read.
+
+        They approach the data's leading ones from below as the model's ranks grow.
+        """
+        from dtensor.analysis.truncation import spectra
+
+        return spectra(self)
+
+    def truncate(self, rank: Any = None, *, max_error: float | None = None) -> "TuckerModel":
+        """A smaller model, from this one's core alone. No data is read.
+
+        Its `error` is exact if this model is the projection of complete, unscaled data, as the
+        default method's is. Otherwise it is `None`.
+
+        Parameters
+        ----------
+        rank : int, sequence or mapping
+            As for `dtensor.tucker`. `None`, or a name left out, keeps a mode as it is.
+        max_error : float
+            Instead of `rank`: a guaranteed bound, with the meaning it has in `dtensor.tucker`.
+
+        Examples
+        --------
+        >>> import dtensor as dt
+        >>> x, _ = dt.synthetic.tucker((60, 50, 40), (4, 3, 2), noise=0.1)
+        >>> dt.tucker(x, 10).truncate(max_error=0.11).rank
+        (4, 3, 2)
+        """
+        from dtensor.analysis.truncation import truncate
+
+        return truncate(self, rank, max_error)
+
     def refit_core(self, x: Any, *, nonnegative: bool = False) -> "TuckerModel":
         """The model of `x` that has these factors and the least-squares core.
 

@@ -82,39 +82,6 @@ class Workflow:
         errors = slice_errors(self, x, modes, relative)
         return errors if mode is None else errors[0]
 
-    def spectra(self: Any) -> list[Any]:
-        """The singular values of each mode's unfolding of a Tucker model. No data is read.
-
-        They approach the data's leading ones from below as the model's ranks grow.
-        """
-        from dtensor.analysis.truncation import spectra
-
-        return spectra(self)
-
-    def truncate(self: Any, rank: Any = None, *, max_error: float | None = None) -> Any:
-        """A smaller Tucker model, from this one's core alone. No data is read.
-
-        Its `error` is exact if this model is the projection of complete, unscaled data, as the
-        default method's is. Otherwise it is `None`.
-
-        Parameters
-        ----------
-        rank : int, sequence or mapping
-            As for `dtensor.tucker`. `None`, or a name left out, keeps a mode as it is.
-        max_error : float
-            Instead of `rank`: a guaranteed bound, with the meaning it has in `dtensor.tucker`.
-
-        Examples
-        --------
-        >>> import dtensor as dt
-        >>> x, _ = dt.synthetic.tucker((60, 50, 40), (4, 3, 2), noise=0.1)
-        >>> dt.tucker(x, 10).truncate(max_error=0.11).rank
-        (4, 3, 2)
-        """
-        from dtensor.analysis.truncation import truncate
-
-        return truncate(self, rank, max_error)
-
     def plot(self: Any, **options: Any) -> Any:
         """Draw the factors against their labels. See `dtensor.plot.factors`."""
         from dtensor.analysis.plot import factors
