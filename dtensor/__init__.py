@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dtensor import clusters as clusters
     from dtensor import synthetic as synthetic
     from dtensor.analysis import RankSelection as RankSelection
     from dtensor.analysis import factor_match_score as factor_match_score
@@ -47,6 +48,7 @@ _HOMES = {
     "SketchedALS": "solvers.cp.sketched",
     "TuckerModel": "models",
     "UnobservedWarning": "fitting",
+    "clusters": "clusters",
     "cp": "api",
     "factor_match_score": "analysis",
     "from_frame": "io",
@@ -67,7 +69,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dtensor' has no attribute {name!r}")
     home = import_module(f"dtensor.{_HOMES[name]}")
-    return home if name in ("plot", "synthetic") else getattr(home, name)
+    return home if name in ("clusters", "plot", "synthetic") else getattr(home, name)
 
 
 def __dir__() -> list[str]:
