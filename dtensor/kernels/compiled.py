@@ -39,53 +39,81 @@ def add_products(
 
 
 @_compile
+def group(rows: Array, count: int) -> tuple[Array, Array]:
+    """A stable counting sort: the order of the entries, and where each row begins and ends."""
+    bounds = np.zeros(count + 2, np.int64)
+    for row in rows:
+        bounds[np.int64(row) + 2] += 1
+    bounds = np.cumsum(bounds)
+    order = np.empty(len(rows), np.uint32)
+    for e, row in enumerate(rows):
+        order[bounds[np.int64(row) + 1]] = e
+        bounds[np.int64(row) + 1] += 1
+    return order, bounds[:-1]
+
+
+@_compile
 def add_kroneckers(
     out: Array,
-    first: int,
-    rows: Array,
+    order: Array,
+    bounds: Array,
     data: Array,
     indices: tuple[Array, ...],
     factors: tuple[Array, ...],
 ) -> None:
-    """out[row - first] += value · the Kronecker product of the factors' rows, for rows in `out`."""
-    batch = 64
-    last = factors[len(factors) - 1]
-    width = last.shape[1]
-    # Nonzeros are grouped by row, so that a row's sum is a small matrix product.
-    ends = np.zeros(len(out) + 1, np.int64)
-    for row in rows:
-        if first <= row < first + len(out):
-            ends[row - first + 1] += 1
-    ends = np.cumsum(ends)
-    order = np.empty(ends[-1], np.uint32)
-    for e in range(len(rows)):
-        if first <= rows[e] < first + len(out):
-            order[ends[rows[e] - first]] = e
-            ends[rows[e] - first] += 1
-    left, right = np.empty((batch, out.shape[1] // width)), np.empty((batch, width))
-    product = np.empty((left.shape[1], width))
-    begin = 0
+    """out[row] += value · the Kronecker product of the factors' rows, for entries as in `group`.
+
+    A run of entries with the same row of the first factor is summed before it meets that row.
+    Both that sum and the sum over runs are small matrix products.
+    """
+    batch, last = 64, len(factors) - 1
+    first, firsts, final, finals = factors[0], indices[0], factors[last], indices[last]
+    second, seconds = factors[min(1, last)], indices[min(1, last)]
+    width, tail = first.shape[1], final.shape[1] if last else 1
+    inner = out.shape[1] // width
+    heads, sums = np.empty((batch, width)), np.empty((batch, inner))
+    middles, tails = np.empty((batch, inner // tail)), np.empty((batch, tail))
+    run, product = np.empty((inner // tail, tail)), np.empty((width, inner))
+    flat_run, flat = run.ravel(), product.ravel()
     for row in range(len(out)):
-        for start in range(begin, ends[row], batch):
-            count = min(batch, ends[row] - start)
-            for b in range(count):
-                e, size = order[start + b], 1
-                left[b, 0] = data[e]
-                for m in range(len(factors) - 1):
+        at, end, runs = bounds[row], bounds[row + 1], 0
+        while at < end:
+            head, count = firsts[order[at]], 0
+            for r in range(width):
+                heads[runs, r] = first[np.uint64(head), r]
+            if last < 2:
+                for r in range(inner):
+                    sums[runs, r] = 0
+            while at < end and count < batch and firsts[order[at]] == head:
+                e = order[at]
+                at, value, j = at + 1, data[e], np.uint64(finals[e])
+                if last < 2:
+                    for r in range(tail):
+                        sums[runs, r] += value * final[j, r] if last else value
+                    continue
+                i, size = np.uint64(seconds[e]), second.shape[1]
+                for r in range(size):
+                    middles[count, r] = second[i, r]
+                for r in range(tail):
+                    tails[count, r] = value * final[j, r]
+                for m in range(2, last):
                     factor, i = factors[m], np.uint64(indices[m][e])
                     for p in range(size - 1, -1, -1):
-                        value, base = left[b, p], np.uint64(p * factor.shape[1])
-                        for r in range(np.uint64(factor.shape[1])):
-                            left[b, base + r] = value * factor[i, r]
+                        value, base = middles[count, p], np.uint64(p * factor.shape[1])
+                        for k in range(np.uint64(factor.shape[1])):
+                            middles[count, base + k] = value * factor[i, k]
                     size *= factor.shape[1]
-                j = np.uint64(indices[len(factors) - 1][e])
-                for r in range(width):
-                    right[b, r] = last[j, r]
-            np.dot(left[:count].T, right[:count], product)
-            flat = product.ravel()
-            for r in range(len(flat)):
-                out[row, r] += flat[r]
-        begin = ends[row]
+                count += 1
+            if last >= 2:
+                np.dot(middles[:count].T, tails[:count], run)
+                for r in range(inner):
+                    sums[runs, r] = flat_run[r]
+            runs += 1
+            if runs == batch or at == end:
+                np.dot(heads[:runs].T, sums[:runs], product)
+                for r in range(len(flat)):
+                    out[row, r] += flat[r]
+                runs = 0
 
 
 @_compile

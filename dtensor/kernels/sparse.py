@@ -12,7 +12,7 @@ from dtensor.kernels.products import Array, Factors, contract, energy, unfold
 from dtensor.kernels.reading import Reading
 
 _PIECE_ENTRIES = 2**18  # of the rows of a design matrix that are formed at once
-_VIEW_ENTRIES = 2**23  # of the rows of a view that are formed at once
+_VIEW_ENTRIES = 2**20  # of the rows of a view that are formed at once
 _DENSE_ENTRIES = 2**22
 
 
@@ -95,8 +95,9 @@ class SparseBlock:
         results: dict[Modes, Array] = {}
         for kept, w in zip(keeps, against):
             if w is not None:
-                matrix = unfold(w, kept[0]).T
-                pieces = (unfold(v, kept[0]) @ matrix for _, v in self._slabs(factors, kept))
+                matrix = np.ascontiguousarray(unfold(w, kept[0]).T)
+                views = (np.moveaxis(v, kept[0], 0) for _, v in self._slabs(factors, kept))
+                pieces = (view.reshape(len(view), -1) @ matrix for view in views)
                 results[kept] = np.concatenate(list(pieces))
             elif kept or len(modes) < len(factors):
                 results[kept] = self._view(factors, kept)
@@ -162,11 +163,11 @@ class SparseBlock:
     def _rows(self, modes: Modes) -> Array:
         """Each entry's number in the C-ordered grid of `modes`."""
         if len(modes) == 1:
-            return self.coords[modes[0]]
+            return _read_only(self.coords[modes[0]], self.coords[0].dtype)
         rows = np.zeros(len(self.data), np.int64)
         for mode in modes:
             rows = rows * self.shape[mode] + self.coords[mode].astype(np.int64)
-        return rows
+        return _read_only(rows, np.int64)
 
     def _slabs(
         self, factors: Factors, kept: Modes, most: float = _VIEW_ENTRIES
@@ -179,13 +180,14 @@ class SparseBlock:
         rows, inner = self._rows(free), math.prod(sizes[1:])
         length = sizes[0] if free else 1
         step = int(min(length, max(1, most / (inner * math.prod(widths)))))
+        if matrices:
+            order, bounds = self._compiled.group(rows, length * inner)
         for start in range(0, length, step):
             count = min(step, length - start)
             out = np.zeros((count * inner, math.prod(widths)))
             if matrices:
-                self._compiled.add_kroneckers(
-                    out, start * inner, rows, self.data, indices, matrices
-                )
+                own = bounds[start * inner :]
+                self._compiled.add_kroneckers(out, order, own, self.data, indices, matrices)
             else:
                 inside = (rows >= start * inner) & (rows < (start + count) * inner)
                 out[rows[inside] - start * inner, 0] = self.data[inside]
