@@ -157,3 +157,24 @@ def test_sea_surface_temperature(data):
     assert model.error == pytest.approx(true_error(x, model), rel=1e-3)
     assert (np.isnan(model.to_numpy()) == np.isnan(x)).all()
     assert np.nanmean((model.to_numpy() - packed.to_numpy()) ** 2) < 0.1**2
+
+
+@CALLS
+@pytest.mark.parametrize("wrap", [np.asarray, observed_only])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_few_and_clustered_observations_beat_their_mean(kind, wrap):
+    rng = np.random.default_rng(0)
+    users, items = np.arange(80)[:, None, None], np.arange(120)[:, None]
+    x = 3.5 + rng.normal(0, 0.5, users.shape) + rng.normal(0, 0.5, items.shape)
+    x = x + rng.normal(0, 0.5, (80, 120, 12))
+    rated = (users % 12 == np.arange(12)) & (rng.random(x.shape) < 2 / np.sqrt(1 + items))
+    test = rated & (rng.random(x.shape) < 0.2)
+    model = getattr(dt, kind)(wrap(np.where(rated & ~test, x, np.nan)), 3)
+    assert np.sqrt(np.mean((model.filled().to_numpy() - x)[test] ** 2)) < 0.85 * x[test].std()
+
+
+def test_scattered_gaps_take_few_passes():
+    x, clean, _ = gappy("cp", (100, 90, 80), 5, 0.3)
+    model = dt.cp(x, 5)
+    assert model.report.passes < 17
+    assert true_error(clean, model) < 0.004

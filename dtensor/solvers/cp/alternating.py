@@ -17,6 +17,7 @@ from dtensor.solvers.cp.compressed import CompressedCp
 from dtensor.solvers.cp.starts import best_of, numbered_start
 from dtensor.solvers.driver import Solver, State, iterate
 from dtensor.solvers.problem import CpProblem
+from dtensor.solvers.tucker.gappy import better_level
 
 _TRIAL_SWEEPS = 20
 _CHEAP_BYTES = 2**24  # of a sparse tensor on which several starts take no noticeable time
@@ -66,7 +67,11 @@ class AlternatingCp(Als):
         filled = tensor.misfit(None)
         solver = default_cp(filled, replace(problem, penalties=constraints, init=init))
         rough = iterate(solver, 1e-3, _TRIAL_SWEEPS if tensor.is_sparse else 1)
-        return rough.form.times(tensor.size / max(tensor.count, 1))
+        start = rough.form.times(tensor.size / max(tensor.count, 1))
+        if problem.init or problem.fixed or not (level := better_level(tensor, start)):
+            return start
+        factors = [np.hstack([u, f[:, 1:]]) for u, f in zip(level.factors, self.start.factors)]
+        return Kruskal(level.weights * np.where(np.arange(problem.rank), 0.1, 1), factors)
 
     def _from_core(self, compressor: CompressedCp) -> Kruskal:
         tensor, problem = self.tensor, self.problem

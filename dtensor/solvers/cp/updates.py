@@ -61,7 +61,7 @@ def hals(
     coupling[np.diag_indices(len(columns))] = 0
     for _ in range(rounds):
         for r, (target, weights) in enumerate(zip(targets, coupling)):
-            others = weights @ columns if gram.ndim == 2 else np.vecdot(weights, columns, axis=0)
+            others = weights @ columns if gram.ndim == 2 else np.vecdot(weights.T, columns.T)
             column = np.subtract(target, others, out=others)
             if l1:
                 column = np.sign(column) * np.maximum(np.abs(column) - l1 / 2 / curvature[r], 0)
@@ -93,12 +93,23 @@ def noise_variance(tensor: BlockedTensor, error: float, parameters: int) -> floa
     return error**2 * tensor.energy / max(tensor.count - parameters, 0.1 * tensor.count, 1)
 
 
-def held_back(grams: Array, prior: Array) -> Array:
-    """`grams` with a ridge for each column, which matters only to rows that were seen rarely.
+def held_back(grams: Array, rhs: Array, factor: Array, noise: float) -> tuple[Array, Array]:
+    """The equations with a Gaussian prior fitted to each column of `factor`.
 
-    It is capped well below a usual row's curvature, or a component that starts weak would die.
+    It pulls rows that were seen rarely towards the mean row, and hardly moves the others. Its
+    weight is capped at a usual row's curvature, or a component that starts weak would die.
     """
-    return grams + np.diag(np.minimum(prior, 0.25 * grams.diagonal(axis1=1, axis2=2).mean(axis=0)))
+    curvature = grams.diagonal(axis1=1, axis2=2)
+    seen = curvature.any(axis=1)
+    if not (noise and seen.any()):
+        return grams, rhs
+    rows = factor[seen]
+    # Only a column that carries a level is centred on it. A weak one would turn constant.
+    centre = np.where(rows.mean(axis=0) ** 2 > rows.var(axis=0), rows.mean(axis=0), 0)
+    with np.errstate(divide="ignore", over="ignore"):
+        prior = noise / np.mean((rows - centre) ** 2, axis=0)
+    prior = np.minimum(prior, curvature[seen].mean(axis=0))
+    return grams + np.diag(prior), rhs + prior * centre
 
 
 @dataclass(frozen=True)
@@ -137,15 +148,14 @@ class Penalties:
         """The new factor, weights included, for the other `factors`, which have unit columns.
 
         `noise` is the variance of an observed entry around the model. Unless a ridge is given, it
-        holds back rows that were seen too rarely, as a Gaussian prior fitted to each column would.
+        sets how far rows that were seen rarely are `held_back`.
         """
-        if (self.ridge or noise) and old.any():
+        if self.ridge and old.any():
             squares = np.einsum("ir,ir->r", old, old)
             squares = np.maximum(squares, 1e-30 * squares.max())
-            if self.ridge:
-                gram = gram + np.diag(self.ridge * squares ** (1 / len(factors) - 1))
-            else:
-                gram = held_back(gram, noise * len(old) / squares)
+            gram = gram + np.diag(self.ridge * squares ** (1 / len(factors) - 1))
+        elif noise and old.any():
+            gram, rhs = held_back(gram, rhs, old, noise)
         if any(self.l1):
             group = self._sparsity(factors, but=mode)
             return hals(gram, rhs, old, mode in self.nonnegative, self.l1[mode], group)

@@ -11,16 +11,26 @@ from typing import Any
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
-from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, contract, energy, expand
-from dtensor.solvers.cp.updates import held_back, least_squares, noise_variance, times
-from dtensor.solvers.driver import Solver, State, assess, iterate, rounding_error
+from dtensor.kernels.forms import Form, Kruskal, Tucker
+from dtensor.kernels.products import Array, contract, energy, expand, unfold, without
+from dtensor.kernels.subspaces import outside
+from dtensor.solvers.cp.updates import (
+    held_back,
+    least_squares,
+    noise_variance,
+    pseudo_inverse,
+    times,
+)
+from dtensor.solvers.driver import Solver, State, assess, iterate, relative_gain, rounding_error
 from dtensor.solvers.momentum import extrapolated
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import Ranks, compressed, corner, parameters, shrink
 
 _CORE_STEPS = 2
+_GRADIENT_STEPS = 5
+_WELL_OBSERVED = 20  # observations per parameter
+_LEVEL_SHARE = 0.1  # of the squared norm; a mean that explains less does not deserve a column
 
 
 class GappyTucker(Solver):
@@ -34,20 +44,57 @@ class GappyTucker(Solver):
         self.problem = problem
 
     def sweep(self, state: State | None, number: int) -> State:
-        start = self._start() if state is None else None
-        noise = 0.0
-        if state is not None:
-            noise = noise_variance(self.tensor, state.error, parameters(state.form))
-        return extrapolated(state, lambda form: self._sweep(form, noise), start, _orthonormal)
+        if state is None:
+            return self._first_sweep(self._start())
+        noise = noise_variance(self.tensor, state.error, parameters(state.form))
+        return extrapolated(state, lambda form: self._sweep(form, noise), None, _orthonormal)
+
+    def _first_sweep(self, start: Tucker) -> State:
+        tensor = self.tensor
+        if self.problem.init is not None or self.problem.ridge:
+            return self._sweep(start, 0.0)
+        if tensor.count < _WELL_OBSERVED * parameters(start):
+            # Such a start is poor, so what it leaves unexplained is about all of the data.
+            return self._sweep(start, tensor.energy / tensor.count)
+        start, settled = self._descend(start)
+        return settled or self._sweep(start, 0.0)
 
     def _start(self) -> Tucker:
         problem = self.problem
         if problem.init is None:
-            return self.grown(None, problem.ranks)
+            rough = self.grown(None, problem.ranks)
+            return self._from_level(level) if (level := better_level(self.tensor, rough)) else rough
         if problem.init_core is not None:
             return _orthonormal(Tucker(problem.init_core * self.tensor.scale, problem.init))
         shape = [r or n for r, n in zip(problem.ranks, self.tensor.shape)]
         return _orthonormal(Tucker(np.zeros(shape), problem.init))
+
+    def _descend(self, model: Tucker) -> tuple[Tucker, State | None]:
+        """The best model that gradient steps reach, and its state if they have all but converged.
+
+        They take one pass each, and converge fast if the gaps are scattered evenly.
+        """
+        best, least = model, math.inf
+        for _ in range(_GRADIENT_STEPS):
+            if not self.tensor.meter.allows(self.tensor.ndim + _CORE_STEPS + 3):
+                break
+            error, gain, following = _scaled_step(self.tensor, model)
+            if not error < least:
+                break
+            best, least, model = model, error, following
+            if relative_gain(self.tensor, gain, error) < GappyTucker.tol:
+                # Only an exact sweep can show that rows which were seen rarely have settled too.
+                change = 2 * GappyTucker.tol
+                return best, State(best, error, change=change, carry={"objective": error**2})
+        return best, None
+
+    def _from_level(self, level: Kruskal) -> Tucker:
+        ranks = self.problem.ranks
+        units = [None if r is None else f for r, f in zip(ranks, level.factors)]
+        core = expand(
+            level.weights.reshape([1] * len(ranks)), without(level.factors, *compressed(ranks))
+        )
+        return corner(self.grown(Tucker(core, units), ranks), ranks)
 
     def grown(self, model: Tucker | None, added: Ranks) -> Tucker:
         """`model` plus a fit of what it misses, for which zeros in the gaps are only noise."""
@@ -74,13 +121,11 @@ class GappyTucker(Solver):
         factors: list[Any] = list(model.factors)
         for mode in compressed(self.problem.ranks):
             grams, rhs = tensor.row_equations(Tucker(core, factors), mode)
-            # The entries of an orthonormal factor have variance 1 / rows.
-            prior = np.full(core.shape[mode], float(len(rhs)))
             if ridge is None:
-                damped = held_back(grams, noise * prior)
-            else:
-                damped = grams + np.diag(ridge * tensor.scale**2 * prior)
-            new = least_squares(mode, damped, rhs, factors[mode])
+                equations = held_back(grams, rhs, factors[mode], noise)
+            else:  # the entries of an orthonormal factor have variance 1 / rows
+                equations = grams + ridge * tensor.scale**2 * len(rhs) * np.eye(rhs.shape[1]), rhs
+            new = least_squares(mode, *equations, factors[mode])
             explained = float(np.vdot(new, 2 * rhs - times(new, grams)))
             factors[mode], stretch = _polar(new)
             core = contract(core, stretch, mode)
@@ -156,6 +201,43 @@ class GappyBounded(GappyTucker):
                 if error <= self.bound:
                     return State(model, error, carry={"objective": error**2})
         return state
+
+
+def better_level(tensor: BlockedTensor, rough: Form) -> Kruskal | None:
+    """The mean as a model, if it is a better start than `rough`, a fit with zeros in the gaps.
+
+    Where the observations are few and clustered, as ratings are, `rough` shows where they lie
+    rather than what they are.
+    """
+    if 2 * tensor.count > tensor.size or not tensor.meter.allows(4 * tensor.ndim):
+        return None
+    units = [np.full((n, 1), n**-0.5) for n in tensor.shape]
+    along = tensor.project(units).item()
+    weight = along * (tensor.size / max(tensor.count, 1))
+    explained = weight * along / (tensor.energy or 1)
+    if explained < _LEVEL_SHARE or tensor.error(rough) ** 2 < 1 - explained:
+        return None
+    return Kruskal(np.array([abs(weight)]), [np.sign(weight) * units[0], *units[1:]])
+
+
+def _scaled_step(tensor: BlockedTensor, model: Tucker) -> tuple[float, float, Tucker]:
+    """The model's error, the fall in squared distance that a step promises, and the next model.
+
+    This is scaled gradient descent (Tong, Ma, Prater-Bennette, Tripp and Chi, 2022).
+    """
+    core, factors = model.core, list(model.factors)
+    modes = [mode for mode, f in enumerate(factors) if f is not None]
+    misfit, step = tensor.misfit(model), tensor.size / tensor.count
+    *descents, inside = misfit.views(
+        model.factors, [*((mode,) for mode in modes), ()], [*[core] * len(modes), None]
+    )
+    gain = step * energy(inside)
+    for mode, descent in zip(modes, descents):
+        factor, unfolding = np.asarray(factors[mode]), unfold(core, mode)
+        move = step * outside(descent, factor) @ pseudo_inverse(unfolding @ unfolding.T)
+        factors[mode], gain = factor + move, gain + float(np.vdot(move, descent))
+    error = math.sqrt(misfit.energy / (tensor.energy or 1))
+    return error, gain, _orthonormal(Tucker(core + step * inside, factors))
 
 
 def _polar(factor: Array) -> tuple[Array, Array]:
