@@ -120,7 +120,7 @@ def main(arguments: list[str] | None = None) -> None:
     from matplotlib.figure import Figure
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("docs/images"))
+    parser.add_argument("--output", type=Path, default=Path("figures"))
     parser.add_argument("--video", help="for figure 3; see examples/video_background.py")
     parser.add_argument("--shape", type=int, nargs=3, default=[366, 366, 500])
     parser.add_argument("--seconds", type=float, default=2.0, help="for each collinear fit")
@@ -141,7 +141,7 @@ def main(arguments: list[str] | None = None) -> None:
         figure.savefig(args.output / "mwu-theorems.png", dpi=80)
     if args.video:
         example = Path(__file__).parents[2] / "examples" / "video_background.py"
-        picture = args.output / "mwu-video.jpg"
+        picture = args.output / "mwu-video.png"
         subprocess.run([sys.executable, example, args.video, "--output", picture], check=True)
     else:
         print("Figure 3 needs --video.")

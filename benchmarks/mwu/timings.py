@@ -62,13 +62,15 @@ def noisy(case: Case, seeds: list[int]) -> None:
 
 
 def collinear(case: Case, seeds: list[int]) -> None:
-    """From Zarr, ALS is timed over 2 sweeps. Its sweeps are alike, and its errors as in memory."""
+    """From Zarr, ALS's time is 50 times its faster of two sweeps. Its errors are as in memory."""
     for seed in seeds:
         options = {"method": "als", "seed": seed, "tol": 0, "progress": False}
         model = dt.cp(case.values, RANK, max_sweeps=50, **options)
         als = model.report.seconds
         if case.x is not case.values:
-            als = 25 * dt.cp(case.x, RANK, max_sweeps=2, **options).report.seconds
+            als = 50 * min(
+                dt.cp(case.x, RANK, max_sweeps=1, **options).report.seconds for _ in range(2)
+            )
         reached = case.error(model)
         mwu, call = case.reach("mwu", seed, reached / 10)
         print(

@@ -47,14 +47,18 @@ def exchanged(
     if gains[best] < _CLEAR * squares.sum() and not blind:
         return None
 
-    design = np.column_stack([design, offers[:, best]])
-    gram, rhs = design.T @ design, design.T @ values
-    inverse = pseudo_inverse(gram)
-    idle = np.argmin((inverse @ rhs)[:rank] ** 2 / inverse.diagonal()[:rank].clip(1e-300))
-    kept = np.delete(np.arange(rank + 1), idle)
+    kept = np.delete(np.arange(rank + 1), _most_idle(model))
+    design = np.column_stack([design, offers[:, best]])[:, kept]
     factors = [np.column_stack([f, c[:, best]])[:, kept] for f, c in zip(model.factors, crosses)]
-    weights = pseudo_inverse(gram[np.ix_(kept, kept)]) @ rhs[kept]
+    weights = pseudo_inverse(design.T @ design) @ (values @ design)
     return normalized([factors[0] * weights, *factors[1:]])
+
+
+def _most_idle(model: Kruskal) -> int:
+    """The component with the least that lies outside the others' spans: small, or redundant."""
+    ridge = 1e-12 * np.eye(len(model.weights))
+    outside = [1 / np.linalg.inv(f.T @ f + ridge).diagonal() for f in model.factors]
+    return int(np.argmin(model.weights**2 * np.prod(outside, axis=0)))
 
 
 def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> Sequence[Array]:

@@ -36,6 +36,7 @@ _STEP = 3.0  # η / ε, by default
 _REJECTED = 2.0  # what a rejection takes from a log-weight
 _MOST_PATIENCE = 32
 _SEARCHES = 3  # for a lacking component, at one level of error
+_RECOVERY = 4  # exact sweeps in which an exchange must pay: the other components may be mixed
 _HOPELESS = 1.5  # times the current error
 _STALLED = 0.01  # a relative fall in error
 
@@ -244,7 +245,7 @@ class Mwu(SketchedSolver):
         usable = "values" in carry and state.error > rounding_error(tensor)
         if not (stalled and searches < _SEARCHES and usable):
             return state
-        if not tensor.meter.allows(2 * tensor.ndim + 1):
+        if not tensor.meter.allows((1 + _RECOVERY) * (tensor.ndim + 1)):
             return state
         probe = Probe(carry["positions"], carry["values"])
         blind = state.error > _HOPELESS * carry["sampled"]
@@ -252,10 +253,12 @@ class Mwu(SketchedSolver):
         if model is not None and probe.error(model) < _HOPELESS * max(
             carry["sampled"], state.error
         ):
-            other = self.exact_sweep(model)
-            if other.error < (1 - _STALLED) * state.error:
-                carry["sampled"] = probe.error(other.form)
-                return self._anchored(replace(other, change=math.inf), carry)
+            for _ in range(_RECOVERY):
+                other = self.exact_sweep(model)
+                model = other.form
+                if other.error < (1 - _STALLED) * state.error:
+                    carry["sampled"] = probe.error(model)
+                    return self._anchored(replace(other, change=math.inf), carry)
         return replace(state, carry=carry | {"searched": state.error, "searches": searches + 1})
 
     def _anchored(self, state: State, carry: dict[str, Any]) -> State:
