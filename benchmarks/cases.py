@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import datasets
+from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 
 Loader = Callable[[Path | None, bool], Array]
@@ -30,6 +33,21 @@ def planted(kind: str, shape: tuple[int, ...], rank: int, **options: Any) -> Loa
     return load
 
 
+def with_gaps(load: Loader, share: float) -> Loader:
+    def hide(folder: Path | None, quick: bool) -> Array:
+        x = load(folder, quick)
+        return np.where(np.random.default_rng(0).random(x.shape) < share, np.nan, x)
+
+    return hide
+
+
+def mixtures(folder: Path | None, quick: bool) -> Array:
+    """Ten components with uniform non-negative factors, and 10% Gaussian noise."""
+    rng = np.random.default_rng(0)
+    x = Kruskal(np.ones(10), list(rng.random((3, 37 if quick else 300, 10)))).dense()
+    return x + 0.1 * np.sqrt(np.mean(x**2)) * rng.standard_normal(x.shape)
+
+
 def amino(folder: Path | None, quick: bool) -> Array:
     return datasets.amino(folder)
 
@@ -51,6 +69,12 @@ def cored(shape: tuple[int, ...], rank: int, dtype: str = "float64") -> Case:
     return Case("tucker", load, (rank,) * len(shape), TUCKER)
 
 
+def masked(share: float) -> Case:
+    load = with_gaps(planted("cp", (200,) * 3, 10, noise=0.1), share)
+    return Case("masked-cp", load, 10, f"{PLAIN} tensorly:random+search tensorly:svd+search")
+
+
+PLAIN = "tensorly:svd tensorly:random"
 TUCKER = "tensorly:random pyttb:random pyttb:hosvd"  # GenTen has no Tucker
 CP = "tensorly:svd+search pyttb:nvecs pygenten:random"
 CP_RANDOM = "tensorly:random+search tensorly:random pyttb:random pygenten:random"
@@ -66,4 +90,8 @@ CASES = {
     "cp-0.9": Case("cp", collinear(0.9), 10, CP),
     "cp-pines": Case("cp", pines, 20, f"tensorly:svd {CP}"),
     "cp-amino": Case("cp", amino, 3, CP_RANDOM),
+    "masked-30": masked(0.3),
+    "masked-80": masked(0.8),
+    "nonnegative-cp": Case("nonnegative-cp", mixtures, 10, PLAIN),
+    "nonnegative-cp-pines": Case("nonnegative-cp", pines, 10, PLAIN),
 }

@@ -43,18 +43,19 @@ def peak_mb() -> float | None:
 
 
 def error(path: Path, model: Form) -> float:
-    """‖X − model‖ / ‖X‖ in float64, by code that no library under test shares."""
+    """‖X − model‖ / ‖X‖ over observed entries, in float64, by code that no library shares."""
     x = np.load(path, mmap_mode="r")
     small = np.asarray(model[0], np.float64)
     factors = [np.asarray(f, np.float64) for f in model.factors]
-    grams = [f.T @ f for f in factors]
-    is_cp = isinstance(model, Kruskal)
-    model_sq = small @ math.prod(grams) @ small if is_cp else np.vdot(small, _reduce(small, grams))
+    is_cp, model_sq = isinstance(model, Kruskal), _squared_norm(small, factors)
     data_sq = inner = 0.0
     step = max(1, 2**20 // x[0].size)
     for start in range(0, len(x), step):
         slab = np.asarray(x[start : start + step], np.float64)
         rows = [factors[0][start : start + step], *factors[1:]]
+        if (gaps := np.isnan(slab)).any():
+            slab = np.where(gaps, 0, slab)
+            model_sq -= np.sum((_expand(small, rows, is_cp) * gaps) ** 2)
         data_sq += np.vdot(slab, slab)
         if is_cp:
             terms = slab.reshape(-1, slab.shape[-1]) @ rows[-1]
@@ -66,6 +67,37 @@ def error(path: Path, model: Form) -> float:
     return math.sqrt(max(data_sq - 2 * inner + model_sq, 0) / data_sq)
 
 
+def sparse_error(x: Any, model: Form) -> float:
+    """The same for a `sparse.COO` whose absent entries are zeros."""
+    small, factors = model
+    inner = 0.0
+    for start in range(0, x.nnz, 2048):
+        first, *rows = (f[index[start : start + 2048]] for f, index in zip(factors, x.coords))
+        if isinstance(model, Kruskal):
+            values = math.prod(rows, start=first) @ small
+        else:
+            values = np.tensordot(first, small, 1)
+            for row in rows:
+                values = np.einsum("er,er...->e...", row, values)
+        inner += values @ x.data[start : start + 2048]
+    return math.sqrt(max(1 + (_squared_norm(small, factors) - 2 * inner) / (x.data @ x.data), 0))
+
+
+def _squared_norm(small: Array, factors: Any) -> float:
+    grams = [f.T @ f for f in factors]
+    if small.ndim == 1:
+        return small @ math.prod(grams) @ small
+    return np.vdot(small, _reduce(small, grams))
+
+
+def _expand(small: Array, factors: list[Array], is_cp: bool) -> Array:
+    if not is_cp:
+        return _reduce(small, [f.T for f in factors])
+    for f in factors[:-1]:
+        small = small[..., None, :] * f
+    return small @ factors[-1].T
+
+
 def _reduce(x: Array, matrices: list[Array]) -> Array:
     for matrix in reversed(matrices):
         x = np.tensordot(matrix, x, axes=(0, -1))
@@ -75,6 +107,7 @@ def _reduce(x: Array, matrices: list[Array]) -> Array:
 def machine() -> Row:
     """What a figure must be quoted with."""
     names = {"dask-dtensor", "dask", "numpy", "scipy", "zarr", "tensorly", "pyttb", "pygenten"}
+    names |= {"numba", "sparse"}
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

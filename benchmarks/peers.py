@@ -5,7 +5,7 @@ result to continue from.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,15 @@ def tensorly_tucker(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
 
 
 def tensorly_cp(
-    x: Array, rank: int, sweeps: int, start: Any, keep: Any = None, *, init: str, search: bool
+    x: Array,
+    rank: int,
+    sweeps: int,
+    start: Any,
+    keep: Any = None,
+    *,
+    init: str,
+    search: bool,
+    mask: Any = None,
 ) -> Any:
     from tensorly.decomposition import parafac
 
@@ -41,12 +49,36 @@ def tensorly_cp(
         n_iter_max=sweeps,
         tol=0,
         svd="randomized_svd",
+        mask=mask,
+        svd_mask_repeats=0,  # the sweeps fill the gaps for less
         linesearch=search,
         return_errors=search,  # the line search needs them
         callback=None if keep is None else lambda model, _: keep.append(model.cp_copy()),
         **_tensorly_start(start, init),
     )
     return result[0] if search else result
+
+
+def tensorly_masked(x: Array) -> tuple[Array, Array]:
+    """The values and a mask. TensorLy multiplies by the mask, so the gaps must hold numbers."""
+    seen = ~np.isnan(x)
+    return np.where(seen, x, np.nanmean(x)).astype(np.float32), seen.astype(np.float32)
+
+
+def tensorly_masked_cp(
+    data: tuple[Array, Array], rank: int, sweeps: int, start: Any, keep: Any = None, **options: Any
+) -> Any:
+    x, mask = data
+    if not isinstance(start, int):  # it fills the gaps from its model after each sweep
+        x = np.where(mask > 0, x, start.to_tensor())
+    return tensorly_cp(x, rank, sweeps, start, keep, mask=mask, **options)
+
+
+def tensorly_hals(x: Array, rank: int, sweeps: int, start: Any, *, init: str) -> Any:
+    from tensorly.decomposition import non_negative_parafac_hals
+
+    options = {"n_iter_max": sweeps, "tol": 0, "svd": "randomized_svd"}
+    return non_negative_parafac_hals(x, rank, **options, **_tensorly_start(start, init))
 
 
 def _tensorly_start(start: Any, init: str) -> dict[str, Any]:
@@ -121,6 +153,15 @@ def _tensorly_cp(init: str, search: bool) -> Setting:
     )
 
 
+def _tensorly_masked_cp(init: str, search: bool) -> Setting:
+    fit = partial(tensorly_masked_cp, init=init, search=search)
+    return replace(_tensorly_cp(init, search), convert=tensorly_masked, fit=fit)
+
+
+def _tensorly_hals(init: str) -> Setting:
+    return replace(_tensorly_cp(init, search=False), fit=partial(tensorly_hals, init=init))
+
+
 # job -> "module:setting" -> how to run it
 PEERS = {
     "tucker": {
@@ -140,5 +181,15 @@ PEERS = {
             pyttb_tensor, partial(pyttb_cp, init="nvecs"), _toolbox_cp, random=False
         ),
         "pygenten:random": Setting(genten_tensor, genten_cp, _toolbox_cp),
+    },
+    "masked-cp": {
+        "tensorly:random": _tensorly_masked_cp("random", search=False),
+        "tensorly:random+search": _tensorly_masked_cp("random", search=True),
+        "tensorly:svd": _tensorly_masked_cp("svd", search=False),
+        "tensorly:svd+search": _tensorly_masked_cp("svd", search=True),
+    },
+    "nonnegative-cp": {
+        "tensorly:random": _tensorly_hals("random"),
+        "tensorly:svd": _tensorly_hals("svd"),
     },
 }

@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks import measure, out_of_core, race
+from benchmarks import measure, out_of_core, race, sparse
 from benchmarks.__main__ import main, verdict
 from benchmarks.cases import CASES
 from benchmarks.isolate import isolated
@@ -21,6 +21,10 @@ def test_error_and_difference_match_their_definitions(make, shape, tmp_path):
     other = type(model)(model[0], [f + 0.01 for f in model.factors])
     norm, a, b = np.linalg.norm, model.dense(), other.dense()
     assert measure.error(tmp_path / "x.npy", other) == pytest.approx(norm(x - b) / norm(x))
+    gaps = np.random.default_rng(0).random(shape) < 0.4
+    np.save(tmp_path / "x.npy", np.where(gaps, np.nan, x))
+    seen = norm((x - b)[~gaps]) / norm(x[~gaps])
+    assert measure.error(tmp_path / "x.npy", other) == pytest.approx(seen)
     assert out_of_core.difference(model, other) == pytest.approx(norm(a - b) / norm(a))
 
 
@@ -30,9 +34,11 @@ def test_error_and_difference_match_their_definitions(make, shape, tmp_path):
 def test_a_peer_gets_the_fewest_sweeps_that_reach_the_error(job, name, tmp_path):
     pytest.importorskip(name.partition(":")[0])
     x = np.random.default_rng(0).standard_normal((14, 13, 12))
+    if job == "masked-cp":
+        x[x.round(2) * 100 % 4 == 0] = np.nan
     np.save(tmp_path / "x.npy", x)
     setting = PEERS[job][name]
-    fit = partial(setting.fit, setting.convert(x), 3 if job == "cp" else (3, 3, 3))
+    fit = partial(setting.fit, setting.convert(x), 3 if job.endswith("cp") else (3, 3, 3))
 
     def score(result):
         return measure.error(tmp_path / "x.npy", setting.form(result))
@@ -89,3 +95,23 @@ def test_out_of_core_passes(tmp_path, capsys):
     assert len(rows) == 3
     assert all(float(row.split()[-3]) >= 1 for row in rows)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("make", [synthetic.tucker, synthetic.cp])
+def test_the_skewed_tensor_and_its_error(make):
+    pytest.importorskip("sparse")
+    x = sparse.skewed((90, 80, 70, 6), 5000)
+    assert x.nnz == np.count_nonzero(x.todense()) == 5000
+    counts = np.bincount(x.coords[0])
+    assert counts.max() > 3 * np.median(counts)
+    model = make(x.shape, 3)[1].times(0.1)
+    distance = np.linalg.norm(x.todense() - model.dense())
+    assert measure.sparse_error(x, model) == pytest.approx(distance / np.linalg.norm(x.data))
+
+
+def test_sparse_tucker_beside_pyttb(capsys):
+    pytest.importorskip("sparse")
+    pytest.importorskip("pyttb")
+    sparse.main(["tucker", "--shape", "40", "30", "20", "--nonzeros", "900", "--cap", "2"])
+    ours, theirs = (float(part[:8]) for part in capsys.readouterr().out.split("error ")[1:])
+    assert theirs == pytest.approx(ours, rel=0.02)

@@ -25,7 +25,7 @@ def blocks(shape, rank, seed=0):
     return dense((np.arange(1.0, rank + 1), factors))
 
 
-@pytest.mark.parametrize("shape", [(9, 8), (9, 8, 7), (6, 5, 4, 5)])
+@pytest.mark.parametrize("shape", [(9, 8), (9, 8, 7), (6, 5, 4, 5), (5, 4, 4, 3, 4)])
 def test_questions_match_the_dense_formulas(shape):
     x = random(shape, 0.2)
     chunks = oracles.random_chunks(shape, np.random.default_rng(1))
@@ -33,8 +33,9 @@ def test_questions_match_the_dense_formulas(shape):
         check_all_questions(source, x.todense())
 
 
-def test_many_nonzeros_are_split_among_tasks():
-    x = random((300, 90, 80), 0.1)
+@pytest.mark.parametrize("shape", [(300, 90, 80), (6, 5, 70, 80)])
+def test_many_nonzeros_in_a_row_or_a_task(shape):
+    x = random(shape, 0.1)
     check_all_questions(x, x.todense())
 
 
