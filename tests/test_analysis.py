@@ -191,6 +191,18 @@ def test_factors_are_drawn_against_their_labels(labelled, pyplot):
     assert len(plot.factors(dt.tucker(labelled.values, (2, None, 1)))) == 2
 
 
+@pytest.mark.parametrize("kind", ["zoned", "periods", "dates"])
+def test_any_dates_get_a_time_axis(labelled, pyplot, kind):
+    days = labelled.indexes["time"]
+    given = {
+        "zoned": days.tz_localize("Europe/Oslo"),
+        "periods": days.to_period(),
+        "dates": days.date,
+    }
+    (ax,) = dt.cp(labelled.assign_coords(time=given[kind]), 2).plot(modes="time")
+    assert (ax.lines[0].get_xdata() == days.values).all()
+
+
 def test_plots_of_a_fit(pyplot):
     x = dt.synthetic.cp((30, 25, 20), 2, noise=0.1)[0]
     als, mwu, tucker = dt.cp(x, 2, method="als"), dt.cp(x, 2, method="mwu"), dt.tucker(x, 4)

@@ -173,10 +173,14 @@ def test_scores_on_sparse_tensors(dressed):
     model, x = dressed[0], sample(0.6)
     assert model.score(sparse.COO.from_numpy(x, fill_value=np.nan)) == pytest.approx(model.score(x))
     x = np.nan_to_num(x)
-    _, units = prepare(as_blocked(x), (), (1, 2))
-    model = type(model)(*model, preprocessing=units)
-    expected = np.linalg.norm(x - model.to_numpy()) / np.linalg.norm(x)
-    assert model.score(sparse.COO(x)) == pytest.approx(expected)
+    for scale in (1, 2), (1,), (0,):
+        model = type(model)(*model, preprocessing=prepare(as_blocked(x), (), scale)[1])
+        missed = x - model.to_numpy()
+        assert model.score(sparse.COO(x)) == pytest.approx(
+            np.linalg.norm(missed) / np.linalg.norm(x)
+        )
+        errors = model.slice_errors(sparse.COO(x), 2, relative=False)
+        assert_allclose(errors, np.linalg.norm(missed, axis=(0, 1)))
 
 
 def test_all_of_it_is_saved_and_reconstructed_by_the_command(dressed, tmp_path):

@@ -17,6 +17,7 @@ __all__ = ["convergence", "factors", "mwu_weights", "spectra"]
 _COLOURS = 10  # in matplotlib's cycle
 _TUCKER_COLUMNS = 4
 _FEW = 25  # points that still get markers, and names that still all get ticks
+_MANY = 100  # sweeps; past them, a linear axis hides the early ones
 _VERBATIM = {"parse_math": False}  # a label's dollar signs are not mathematics
 
 
@@ -55,11 +56,12 @@ def factors(
         style = {"marker": "o" if len(places) <= _FEW else "", "markersize": 4}
         if not ordered:
             style = {"marker": "o" if len(places) <= _FEW else ".", "linestyle": ""}
-        for r in wanted:
-            if r < factor.shape[1]:
-                (lines[r],) = ax.plot(
-                    places[order], factor[order, r], color=f"C{r}", label=str(r), **style
-                )
+        drawn = [r for r in wanted if r < factor.shape[1]]
+        for n, r in enumerate(drawn):
+            # Points of one name stand side by side, and leading components lie on top.
+            along = places if ordered else places + 0.4 * ((n + 0.5) / len(drawn) - 0.5)
+            own = {"color": f"C{r}", "label": str(r), "zorder": 2 + 1 / (2 + n)}
+            (lines[r],) = ax.plot(along[order], factor[order, r], **own, **style)
         ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     panels[0].set_ylabel("loading")
     _legend(panels[-1], handles=list(lines.values()), title="component")
@@ -82,6 +84,8 @@ def convergence(*models: Model, ax: Any = None) -> Any:
         label = f"{report.method} ({report.stop_reason})"
         ax.plot(range(1, report.sweeps + 1), report.history, marker=marker, label=label)
     _count_along_x(ax, "sweep")
+    if max(len(line.get_xdata()) for line in ax.lines) > _MANY:
+        ax.set_xscale("log")
     _errors_along_y(ax, "relative error")
     ax.legend(frameon=False)
     return ax
@@ -185,6 +189,10 @@ def _errors_along_y(ax: Any, label: str) -> None:
     positive = values[values > 0]
     if positive.size and positive.max() > 10 * positive.min():
         ax.set_yscale("log")
+        ax.yaxis.set_major_formatter("{x:g}")
+        if positive.max() < 100 * positive.min():
+            ax.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+        ax.tick_params(axis="y", which="minor", labelleft=False)
     ax.set_ylabel(label)
 
 
@@ -202,8 +210,11 @@ def _abscissa(ax: Any, model: Model, mode: int) -> tuple[Any, bool]:
     coordinate = model.labels.coords.get(model.labels.dims[mode])
     units = coordinate and coordinate.attrs.get("units")
     ax.set_xlabel(f"{name} ({units})" if units else name, **_VERBATIM)
-    if hasattr(index, "freqstr") and hasattr(index, "to_timestamp"):
-        index = index.to_timestamp()
+    pandas = require("pandas", "files")
+    if index.inferred_type == "period":
+        index = pandas.PeriodIndex(index).to_timestamp()
+    elif index.inferred_type in ("datetime", "date"):
+        index = pandas.to_datetime([moment.isoformat()[:19] for moment in index])  # local time
     if index.dtype.kind in "iuf":
         ax.locator_params(axis="x", integer=index.dtype.kind != "f")
         return np.asarray(index), True

@@ -1,5 +1,6 @@
 """Squared distances between data and a model, in the data's own units."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -40,12 +41,29 @@ def squared_errors(
     distances, energies, stored = (sums[i * len(keeps) :][: len(keeps)] for i in range(3))
     for i, kept in enumerate(keeps if zeros else []):
         # The absent entries add the rest of the model's own squares.
-        scale = np.float64(unit) if units.scale is None else units.scale * unit
-        peak = scale.max() or 1.0
-        whole = slice_energies(form.times(peak), tuple(sorted({*kept, *units.scaled})))
-        whole = cells.total(whole * (scale / peak) ** 2, whole, kept)
+        whole = _scaled_energies(form, units, unit, kept, tensor)
         distances[i] = distances[i] + np.maximum(whole - stored[i], 0)
     return distances, energies, unit
+
+
+def _scaled_energies(
+    form: Form, units: Preprocessing, unit: float, kept: Modes, tensor: BlockedTensor
+) -> Array:
+    """`slice_energies` of the model times its scale and the unit."""
+    if units.scale is None:
+        return slice_energies(form.times(unit), kept)
+    peak = units.scale.max() or 1.0
+    form, scale = form.times(peak * unit), units.scale / peak
+    mode, *others = units.scaled
+    factors = list[Any](form.factors)
+    if not others and factors[mode] is not None:
+        factors[mode] = factors[mode] * scale.reshape(-1, 1)
+        return slice_energies(type(form)(form[0], factors), kept)
+    modes = tuple(sorted({*kept, *units.scaled}))
+    count = math.prod(form.shape[m] for m in modes) * max(form[0].shape)
+    tensor.budget.require(8 * count, "the model's norm in every slice", "scale within one mode")
+    each = slice_energies(form, modes)
+    return cells.total(each * scale**2, each, kept)
 
 
 def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Array]:

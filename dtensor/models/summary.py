@@ -36,9 +36,13 @@ def summary(model: "Model") -> str:
     name = "" if labels.name is None else f" of {labels.name}"
     estimate, explained = report and report.error_estimate, model.explained_variance
     error = "not measured" if estimate is None else f"about {estimate:.3g} (an estimate)"
+    fitted = (
+        f"{report.history[-1]:.4g}" if model.preprocessing and report and report.history else None
+    )
     facts = {
         "Model": f"{kind}{name}, {model.dtype}",
         "Relative error": error if model.error is None else f"{model.error:.4g}",
+        "… once preprocessed": fitted,
         "Explained variance": None if explained is None else f"{100 * explained:.5g}%",
         "Parameters": f"{model.size:,} (compression {model.compression_ratio:,.1f}×)",
         "Fit": report and f"{report.method}, {report.stop_reason}",
@@ -83,6 +87,6 @@ def _mode_row(model: "Model", mode: int) -> list[str]:
 def _short(label: object) -> str:
     if isinstance(label, np.datetime64):
         label = np.datetime_as_string(label, "auto")
-    text = f"{label:.6g}" if isinstance(label, float | np.floating) else str(label)
+    text = f"{label:.5g}" if isinstance(label, float | np.floating) else str(label)
     text = text.removesuffix(" 00:00:00")
     return text if len(text) <= _LONGEST else text[: _LONGEST - 1] + "…"
