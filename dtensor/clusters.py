@@ -3,9 +3,8 @@
 import re
 import shlex
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,22 +80,29 @@ def batch(
     from distributed import Client
 
     options.integer(workers, "workers")
-    with ExitStack() as stack:
-        where = settings.pop("shared_temp_directory", Path.home())
-        keys = stack.enter_context(tempfile.TemporaryDirectory(prefix=".dtensor-keys-", dir=where))
-        settings["shared_temp_directory"] = keys
-        cluster = _job_cluster(system, threads, memory, dashboard_port, walltime, settings)
-        stack.enter_context(cluster)
-        try:  # the first submission shows a wrong queue or account; later ones would only be logged
-            cluster.scale(jobs=1)
-            cluster.sync(cluster._correct_state)
-        except (RuntimeError, FileNotFoundError) as error:
-            cluster.scale(0)
-            reason = str(error).rpartition("stderr:")[2].strip()
-            raise OSError(f"Cannot submit a {system} job: {reason}") from None
+    settings.setdefault("shared_temp_directory", Path.home())
+    with _job_cluster(system, threads, memory, dashboard_port, walltime, settings) as cluster:
+        cluster.sync(_submit_first, cluster, system)
         # With a lower minimum, workers would leave whenever the client works between passes.
         cluster.adapt(minimum_jobs=workers, maximum_jobs=workers)
-        yield stack.enter_context(Client(cluster))
+        with Client(cluster) as client:
+            yield client
+
+
+async def _submit_first(cluster: Any, system: str) -> None:
+    """A wrong queue or account must be an error. `scale` would only log it, and wait forever."""
+    from distributed import Status
+
+    cluster.worker_spec.update(cluster.new_worker_spec())
+    try:
+        await cluster
+    except (RuntimeError, FileNotFoundError) as error:
+        cluster.worker_spec.clear()
+        for job in cluster.workers.values():
+            job.status = Status.failed
+        cluster.workers.clear()
+        reason = str(error).rpartition("stderr:")[2].strip()
+        raise OSError(f"Cannot submit a {system} job: {reason}") from None
 
 
 def _job_cluster(
@@ -109,7 +115,7 @@ def _job_cluster(
     if seconds < 60:
         raise ValueError(f"walltime must be like 01:30:00, and a minute or more, not {walltime!r}.")
     for name in "queue", "account", "interface", "shared_temp_directory":
-        if settings.get(name) and not _WORD.fullmatch(settings[name]):  # they enter a shell script
+        if settings.get(name) and not _WORD.fullmatch(str(settings[name])):  # for a shell script
             raise ValueError(f"{name}={settings[name]!r} has characters that a job script cannot.")
     # Workers leave at different times, and each has time left to hand over its results.
     stagger = min(seconds // 12, 240)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _SMALL = 2**18  # entries; "auto" reads such a tensor once and keeps it
 _SINGLE_TOL = 1e-6  # float32 products cannot show a smaller change
+_SERIAL_ALGEBRA = 2**19  # up to this, BLAS threads cost a solver more than they save
 _QUIET_SECONDS = 1.0
 
 
@@ -109,7 +110,9 @@ class Fit:
         """Fit the model, with the solver that `choose` gives for the problem and the settings."""
         controls, tensor = self.controls, self.tensor
         self.problem = problem
-        with interruptible(self._best_model), serial_blas(), ExitStack() as stack:
+        with interruptible(self._best_model), ExitStack() as stack:
+            if _algebra(problem, tensor.shape) <= _SERIAL_ALGEBRA:  # else only passes limit BLAS
+                stack.enter_context(serial_blas())
             if not tensor.source.local:
                 require_chunk(tensor.source, tensor.budget, Scheduler(tensor.source))
             if controls.checkpoint is not None:
@@ -271,7 +274,7 @@ class Fit:
     def _model(self, solver: Solver, state: State, run: Run) -> Any:
         names = dict.fromkeys(name for record in run.records for name in record)
         exact = state.exact and self.preprocessing is None
-        energy = solver.tensor.known_energy if solver.projects else None
+        energy = solver.tensor.known_energy if solver.projects or solver.tensor.has_gaps else None
         report = Report(
             method=self.method,
             stop_reason=run.stop_reason or "running",
@@ -307,3 +310,10 @@ class Fit:
             warnings.warn(
                 coverage.message(self.unobserved, self.dims), UnobservedWarning, stacklevel=4
             )
+
+
+def _algebra(problem: Any, shape: tuple[int, ...]) -> int:
+    """The size of a solver's own products: its core, or a factor times its rank."""
+    ranks = getattr(problem, "ranks", None) or [min(problem.rank, n) for n in shape]
+    core = math.prod(r or n for r, n in zip(ranks, shape))
+    return max(core, *(n * r**2 for r, n in zip(ranks, shape) if r))

@@ -17,6 +17,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dtensor as dt
+from benchmarks.cluster import survive
 from dtensor.checkpoints import CheckpointWarning, packing, store
 from dtensor.interrupts import Interrupted
 from dtensor.kernels.forms import Tucker
@@ -286,7 +287,7 @@ def test_packing_keeps_types_and_memory_order():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_the_best_model(number, values, tmp_path):
+def test_a_signal_leaves_the_best_model(number, values, tmp_path, ctrl_c):
     def send(model):
         if model.report.sweeps == 2:
             signal.raise_signal(number)
@@ -300,3 +301,9 @@ def test_a_signal_leaves_the_best_model(number, values, tmp_path):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert store.describe(tmp_path / "c")["sweeps"] == 2
     same(als(values, None), als(values, tmp_path / "c"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.parametrize("name", ["cp", "mwu"])
+def test_a_client_killed_at_random_moments(name, tmp_path):
+    assert survive(name, 3, 70, tmp_path)[1] < 1e-9

@@ -1,3 +1,5 @@
+import re
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -12,6 +14,8 @@ from numpy.testing import assert_allclose
 import dtensor as dt
 from dtensor.cli import main
 from dtensor.models import export
+from dtensor.solvers.cp.choice import CP_METHODS
+from dtensor.solvers.tucker.choice import TUCKER_METHODS
 
 
 def planted(shape=(12, 10, 8)):
@@ -63,6 +67,9 @@ def test_help_imports_nothing_heavy():
         ("tucker --max-error 1e-2 --memory 4GB", {"max_error": 0.01, "memory": "4GB"}),
         ("cp --rank 2 --starts 3 --seed 0 --tol 0", {"rank": 2, "starts": 3, "seed": 0, "tol": 0}),
         ("cp --rank 2 --max-passes 2.5", {"rank": 2, "max_passes": 2.5}),
+        ("cp --rank 2 --nonnegative --ridge 1", {"rank": 2, "nonnegative": True, "ridge": 1}),
+        ("cp --rank 2 --center 0,-1 --scale lat", {"rank": 2, "center": [0, -1], "scale": ["lat"]}),
+        ("tucker --rank 2 --checkpoint c", {"rank": 2, "checkpoint": "c"}),
     ],
 )
 def test_only_given_options_are_passed_on(line, options, calls, capsys):
@@ -89,6 +96,13 @@ def test_only_given_options_are_passed_on(line, options, calls, capsys):
         ("cp x.zarr --rank 2 -o x.zarr/c/m", "inside it"),
         ("cp x.zarr --rank 2 -o . --overwrite", "never overwritten"),
         ("cp x.zarr --rank 2 -o notes.npy/m", "is a file"),
+        ("cp x.zarr --rank 2 -o out --checkpoint out", "is the checkpoint"),
+        ("cp x.zarr --rank 2 -o out --checkpoint x.zarr/fit", "inside it"),
+        ("cp x.zarr --rank 2 -o out --workers 2", "needs --cluster"),
+        ("cp x.zarr --rank 2 -o out --cluster local --queue long", "slurm or pbs"),
+        ("cp x.zarr --rank 2 -o out --cluster local --workers 0", "workers must be at least 1"),
+        ("cp x.zarr --rank 2 -o out --scheduler-file absent.json", "absent.json"),
+        ("plan x.zarr --rank 2 --starts 2", "starts"),
         ("info absent", "absent"),
         ("reconstruct x.zarr -o out", "not a dtensor model"),
         ("reconstruct model -o ./model/ --overwrite", "is the input"),
@@ -174,3 +188,42 @@ def test_fit_refuses_a_rank_above_the_size(capsys, tmp_path):
     assert main(["tucker", "x.zarr", "--rank", "2,11,2", "-o", "out"]) == 2
     assert capsys.readouterr().err.count("\n") == 1
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("command", "methods"), [("tucker", TUCKER_METHODS), ("cp", CP_METHODS)])
+def test_help_names_every_method(command, methods, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(methods) <= set(re.findall(r"[\w-]+", capsys.readouterr().out))
+
+
+def test_plan(capsys):
+    assert main(["plan", "x.zarr", "--rank", "2", "--method", "als", "--workers", "16"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert rows["fit"] == "cp, als"
+    assert rows["workers"].startswith("16 with 1 thread")
+
+
+def test_sigterm_keeps_the_model_so_far_beside_the_output(monkeypatch, capsys):
+    def terminate(model):
+        signal.raise_signal(signal.SIGTERM)
+
+    fit = dt.cp
+    line = ["cp", "x.zarr", "--rank=1", "--method=als", "-qo", "model", "--overwrite"]
+    with monkeypatch.context() as patch:
+        patch.setitem(vars(dt), "cp", lambda x, **options: fit(x, callback=terminate, **options))
+        assert main([*line, "--checkpoint", "fit"]) == 143
+    assert "model.interrupted" in capsys.readouterr().err
+    assert dt.load("model").rank == 2
+    assert dt.load("model.interrupted").report.stop_reason == "interrupted"
+    assert main(["info", "fit"]) == 0
+    assert "under way" in capsys.readouterr().out
+    assert main([*line, "--checkpoint", "fit"]) == 0
+    assert dt.load("model").report.converged
+
+
+def test_a_local_cluster(capsys):
+    assert main(["cp", "x.zarr", "--rank=2", "-o", "out", "--cluster=local", "--workers=1"]) == 0
+    assert "http://127.0.0.1:" in capsys.readouterr().out
+    assert dt.load("out").error < 1e-6

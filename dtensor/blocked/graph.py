@@ -22,6 +22,8 @@ from dtensor.blocked.tasks import Job, Share, answer, arrays_in, merge, share_by
 _FAN_IN = 8
 _MOST_RESULTS = 64  # that the client receives from one graph
 _MOST_TILES = 4096  # in one graph
+_BATCH_BYTES, _MOST_BATCH = 2**28, 32  # of tiles in one task
+_TASKS_PER_THREAD = 8  # so that all finish at about the same time
 _GRAPH_BYTES = 6 * 10**6  # of arguments in one graph; distributed warns from 10 MB
 _TASK_BYTES = 400  # a pickled task, apart from its arrays
 _HEAVY_SHARE = 2**20  # bytes; lighter ones cost less to send than to merge
@@ -51,7 +53,9 @@ class Scheduler:
     def __init__(self, source: Source, wait: bool = True) -> None:
         """If `wait`, a cluster without workers is asked for one, to learn what they are like."""
         self.source = source
-        self._get = get_scheduler() or dask.threaded.get
+        # Asking Dask would import distributed, which takes longer than many fits.
+        chosen = "distributed" in sys.modules or dask.config.get("scheduler", None)
+        self._get = (get_scheduler() if chosen else None) or dask.threaded.get
         self.client = getattr(self._get, "__self__", None)
         if self.client is not None and source.local:
             # Sending an array to the workers costs more than a pass over it here.
@@ -130,10 +134,13 @@ class Scheduler:
         token = uuid.uuid4().hex  # a scheduler answers a reused key with its old value
         tasks: dict[Any, Any] = {}
         level: dict[Any, list[Job]] = {}
-        for number, job in enumerate(jobs):
-            key: Any = (f"{label}-{token}", number)
-            tasks[key] = Task(key, answer, self.source.read(job.box), job)
-            level[key] = [job]
+        count = self._batch(jobs)
+        for batch in (jobs[i : i + count] for i in range(0, len(jobs), count)):
+            key: Any = (f"{label}-{token}", len(tasks))
+            # Nested tasks run in turn, so a batch holds one tile at a time.
+            nested = [Task(key, answer, self.source.read(job.box), job) for job in batch]
+            tasks[key] = nested[0] if len(batch) == 1 else Task(key, merge, List(*nested))
+            level[key] = batch
         while self.client is not None and self._worth_merging(list(level.values())):
             below, keys, level = level, list(level), {}
             for group in (keys[i : i + _FAN_IN] for i in range(0, len(keys), _FAN_IN)):
@@ -141,6 +148,14 @@ class Scheduler:
                 tasks[key] = Task(key, merge, List(*map(TaskRef, group)))
                 level[key] = [job for k in group for job in below[k]]
         return _Graph(self._with_reads(tasks, list(level)), level)
+
+    def _batch(self, jobs: list[Job]) -> int:
+        """Tiles to a task. A cluster spends milliseconds on each task, as on a small tile."""
+        if self.client is None or self.source.sparse:
+            return 1
+        nbytes = volume(jobs[0].box) * self.source.dtype.itemsize
+        spread = len(jobs) // (_TASKS_PER_THREAD * self.threads * self.workers)
+        return max(1, min(_BATCH_BYTES // nbytes, spread, _MOST_BATCH))
 
     def _worth_merging(self, results: list[list[Job]]) -> bool:
         """Whether workers should add up neighbours, so that the client receives less."""
@@ -180,14 +195,11 @@ class Scheduler:
         from distributed import span
 
         pending: deque[tuple[Any, list[Job]]] = deque()
-        flying = 0
 
         def collect() -> tuple[Share, int]:
-            nonlocal flying
             share = pending[0][0].result()
             future, jobs = pending.popleft()
             future.release()
-            flying -= len(jobs)
             advance(sum(volume(job.box) for job in jobs))
             return share, len(jobs)
 
@@ -198,10 +210,8 @@ class Scheduler:
                     layers = HighLevelGraph({label: tasks}, {label: set()})
                     futures = self._get(layers, list(results), sync=False)
                     pending.extend(zip(futures, results.values()))
-                    flying += sum(map(len, results.values()))
                     # Enough stays sent that no worker waits while the next graph is built.
-                    ahead = 2 * self.threads * self.workers
-                    while len(pending) > len(results) and flying - len(pending[0][1]) >= ahead:
+                    while len(pending) > max(len(results), 2 * self.threads * self.workers):
                         yield collect()
                 while pending:
                     yield collect()

@@ -53,7 +53,8 @@ def load(
     if not (source.local or source.sparse):
         nbytes = max(map(volume, boxes)) * source.dtype.itemsize
         _require_of_workers(nbytes, scheduler, "a tile", 'use smaller chunks or method="auto"')
-        threads = max(1, min(threads, budget.limit // (4 * nbytes)))
+        if not budget.allows(threads * nbytes):
+            threads = max(1, min(threads, budget.limit // (4 * nbytes)))
     return Load(_here(budget, scheduler).room, threads, brief)
 
 
@@ -64,7 +65,7 @@ def require_chunk(source: Source, budget: Budget, scheduler: Scheduler) -> None:
     nbytes = math.prod(source.chunk_shape) * source.dtype.itemsize
     what = f"a chunk of shape {source.chunk_shape}"
     _require_of_workers(nbytes, scheduler, what, "use smaller chunks")
-    if nbytes > budget.limit and (budget.strict or not scheduler.remote):
+    if (budget.strict or not scheduler.remote) and nbytes > budget.aim and nbytes > budget.limit:
         has = "the memory budget is" if budget.strict else "this machine has"
         raise MemoryError(
             f"Reading {what} takes {format_bytes(nbytes)}, but {has} "

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtensor.blocked.allocator import reuse_pages
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.gaps import GappyBlock, with_nan
 from dtensor.kernels.products import Array, Box
@@ -73,6 +74,7 @@ def _block(values: Any, job: Job) -> DenseBlock | SparseBlock:
 
 def answer(values: Any, job: Job) -> Share:
     """Run the job's kernel on a tile, checking the values on the way."""
+    reuse_pages()
     with np.errstate(all="ignore"):
         block = _block(values, job)
         kernel = getattr(type(block), job.kernel) if isinstance(job.kernel, str) else job.kernel

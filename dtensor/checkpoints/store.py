@@ -235,7 +235,7 @@ def describe(path: Location) -> dict[str, Any]:
     settings = metadata["identity"]["settings"]
     return {
         "progress": "finished" if metadata["finished"] else "under way",
-        **metadata["identity"]["layout"],
+        **{name: text.strip("'") for name, text in metadata["identity"]["layout"].items()},
         "fit": ", ".join(settings[name].strip("'") for name in ("model", "method", "rank")),
         "sweeps": len(history),
         "error": f"{history[-1]:.6g}" if history else None,

@@ -40,7 +40,7 @@ class Plan:
     passes_per_sweep, most_passes : float
         What each further sweep adds, and the passes at which the fit's limits end it.
     tasks : int
-        The most tiles in one pass.
+        The most tiles in one pass. Each is a task, though a cluster takes small ones in batches.
     tile : tuple of int
         The shape of the largest tile.
     workers, threads : int
@@ -147,11 +147,10 @@ def plan(
     passes = [footprint.of_pass(tensor, question, scheduler) for question in outline.questions]
 
     answer = max(p.answer for p in passes)
-    worker = max(p.reading + p.shares for p in passes)
     client = footprint.of_solver(tensor, outline, answer)
     if controls.checkpoint is not None:  # answers wait to be saved, and are packed for that
         client += 4 * answer + footprint.of_solver(tensor, outline, 0)
-    client += max(p.shares for p in passes) if remote else worker
+    client += max(p.shares + (0 if remote else p.reading) for p in passes)
 
     def total(sweeps: int) -> float:
         count = extra + outline.first + outline.each * (min(sweeps, most) - 1)
@@ -169,7 +168,7 @@ def plan(
         tile=max((p.tile for p in passes), key=math.prod),
         workers=scheduler.workers * remote,
         threads=scheduler.threads,
-        worker_memory=worker * remote,
+        worker_memory=max(footprint.of_worker(tensor, p) for p in passes) if remote else 0,
         client_memory=client,
         upstream=_upstream(source),
         notes=_notes(source, problem),

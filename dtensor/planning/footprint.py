@@ -12,9 +12,10 @@ from dtensor.kernels.products import Box
 from dtensor.planning.outline import Outline
 
 _SCRATCH = 2 * 2**20  # a kernel's cache-sized pieces
+_RETAINED = 2**26  # freed memory that the allocator may keep
 _BOOKKEEPING = 4000  # bytes for each tile: its box, job and task
-_FACTOR_COPIES = 8  # the old state's, the new one's, and the workspace of their QR
-_CORE_COPIES = 12
+_FACTOR_COPIES = 10  # the old state's, the new one's, and the workspace of their QR
+_CORE_COPIES = 19  # both as measured
 
 
 class Footprint(NamedTuple):
@@ -36,6 +37,7 @@ def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> 
     box, outputs = max(boxes, key=volume), question.outputs(tensor.shape)
     places = places_of(question, outputs, box)
     share = itemsize * sum(math.prod(b - a for a, b in bounds) for _, bounds in places)
+    sums = any(box[m].stop - box[m].start < tensor.shape[m] for m in question.summed)
     threads = min(load.threads, len(boxes))
     waiting = min(len(boxes) * share, max(load.room, threads * share))
     return Footprint(
@@ -43,8 +45,15 @@ def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> 
         tuple(rows.stop - rows.start for rows in box),
         threads * (_read(tensor, box) + _work(tensor, question, box) + 2 * share + _SCRATCH),
         waiting + _BOOKKEEPING * len(boxes),
-        8 * sum(math.prod(output.shape) for output in outputs),
+        (8 if sums else itemsize) * sum(math.prod(output.shape) for output in outputs),
     )
+
+
+def of_worker(tensor: BlockedTensor, each: Footprint) -> int:
+    """Tiles that are joined from chunks leave holes in the heap, which stay resident."""
+    source, entries = tensor.source, math.prod(each.tile)
+    joined = entries > math.prod(source.chunk_shape)
+    return each.reading + each.shares + joined * (_RETAINED + 2 * entries * source.dtype.itemsize)
 
 
 def _read(tensor: BlockedTensor, box: Box) -> int:

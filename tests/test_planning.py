@@ -1,0 +1,131 @@
+"""Plans against measured memory, tasks and passes; and the progress bar."""
+
+import tracemalloc
+
+import dask
+import dask.array as da
+import numpy as np
+import oracles
+import pytest
+import zarr
+from dask.callbacks import Callback
+
+import dtensor as dt
+from dtensor.blocked import as_blocked
+from dtensor.planning import plan
+from dtensor.progress import sweeps_left
+from dtensor.solvers.cp.choice import CP_METHODS
+from dtensor.solvers.tucker.choice import TUCKER_METHODS
+
+pytestmark = pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    with dask.config.set(num_workers=1):
+        yield
+
+
+def lazy(shape, chunks, dtype=np.float64):
+    return dt.synthetic.cp(shape, 3, noise=0.05, chunks=chunks, dtype=dtype)[0]
+
+
+def peak(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "rank", "options"),
+    [
+        ((160, 160, 160), 40, 5, {}),
+        ((300, 120, 120), (1, 120, 120), 10, {}),
+        ((100_000, 8, 8), (5000, 8, 8), 3, {"model": "cp"}),
+        ((12,) * 6, 6, 3, {}),
+        ((20_000, 20, 16), (1000, 20, 16), (None, 3, 3), {}),
+        ((160, 160, 160), 40, 3, {"method": "als", "max_sweeps": 2}),
+        ((160, 160, 160), 40, 3, {"center": 0}),
+    ],
+)
+def test_peak_memory_is_under_the_plan_and_above_a_third(shape, chunks, rank, options):
+    x = lazy(shape, chunks)
+    found = plan(x, rank, **options)
+    options = {name: value for name, value in options.items() if name != "model"}
+    used = peak(lambda: getattr(dt, found.model)(x, rank, **options))
+    assert found.client_memory / 3 < used < found.client_memory
+
+
+def test_an_uncompressed_long_mode_keeps_to_the_budget():
+    x = lazy((40_000, 20, 16), (1000, 20, 16))
+    assert peak(lambda: dt.tucker(x, (None, 3, 3), memory="32MB")) < 32e6
+
+
+@pytest.mark.parametrize(
+    ("model", "method"), [("tucker", m) for m in TUCKER_METHODS] + [("cp", m) for m in CP_METHODS]
+)
+def test_a_plan_reads_nothing(model, method):
+    source = oracles.Counted(np.ones((90, 80, 70)), 20)
+    assert plan(source.dask, 3, model=model, method=method).passes >= 1
+    assert source.passes == 0
+
+
+@pytest.mark.parametrize("method", ["hosvd", "hooi", "one-pass", "als"])
+def test_passes_and_tasks_are_those_of_the_fit(method):
+    x, tasks = lazy((90, 80, 70), 15), []
+    options = {"method": method, "tol": 0, "max_sweeps": 3, "memory": "8MB"}
+    found = plan(x, 3, **options)
+    with Callback(start=lambda graph: tasks.append(len(graph))):
+        model = getattr(dt, found.model)(x, 3, **options)
+    assert found.passes == model.report.passes
+    assert sum(tasks) <= found.tasks * found.passes < 2 * sum(tasks)
+
+
+def test_upstream_work_is_named(tmp_path):
+    x = da.from_zarr(
+        zarr.create_array(tmp_path / "x", shape=(64, 64, 64), chunks=(4, 32, 32), dtype="f8")
+    )
+    assert plan(x, 3).upstream == plan((x + 1).persist(), 3).upstream == ()
+    centred = plan(x - x.mean(), 3)
+    assert {"sub", "mean_chunk"} <= set(centred.upstream)
+    assert "use center" in repr(centred)
+
+
+def test_what_cannot_fit_is_refused_before_any_read():
+    source = oracles.Counted(np.broadcast_to(1.0, (400, 400, 400)), 200)
+    for call in plan, dt.tucker:
+        with pytest.raises(MemoryError, match=r"61.04 MiB.*budget is 15.26 MiB.*smaller chunks"):
+            call(source.dask, 3, memory="16MB")
+    with pytest.raises(MemoryError, match="fewer threads"):
+        plan(source.dask, 3, workers=16, threads=8, worker_memory="1GB")
+    with pytest.raises(TypeError, match="ranks"):
+        plan(source.dask, ranks=3)
+    assert source.passes == 0
+
+
+def test_a_large_shard_is_read_by_its_inner_chunks():
+    values = lazy((100, 100, 100), 50).compute()
+    x = zarr.create_array({}, data=values, chunks=(20, 20, 20), shards=(100, 100, 100))
+    assert as_blocked(x).source.chunk_shape == (100, 100, 100)
+    assert as_blocked(x, 2**22).source.chunk_shape == (20, 20, 20)
+    assert as_blocked(x, 2**22).energy == pytest.approx(np.sum(values**2))
+
+
+def test_progress_shows_the_sweep_the_error_and_the_time_left(capsys, monkeypatch):
+    shown = []
+    monkeypatch.setattr(
+        "tqdm.auto.tqdm.set_postfix_str", lambda _, text, refresh: shown.append(text)
+    )
+    model = dt.cp(lazy((90, 80, 70), 30), 3, method="als", tol=0, max_sweeps=3, progress=True)
+    assert f"sweep 1, error {model.report.history[0]:.5g}, about 0:00:" in " ".join(shown)
+    assert "cp" in capsys.readouterr().err
+
+
+def test_sweeps_left_extrapolates_the_fall_in_error():
+    history = [1.0, 0.9, 0.9 * 0.99]
+    assert sweeps_left(history, 2e-5, 100) == 3
+    assert sweeps_left(history, 2e-5, 2) == 2
+    assert sweeps_left(history[:2], 2e-5, 100) is None
