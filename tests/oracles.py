@@ -1,6 +1,7 @@
 """Naive dense formulas that share no code with the library, and inputs to test it on."""
 
 import threading
+import tracemalloc
 
 import dask.array as da
 import numpy as np
@@ -90,6 +91,15 @@ def random_chunks(shape, rng):
     """Ragged chunks, some of size 1 or 0."""
     cuts = [np.sort(rng.integers(0, n + 1, rng.integers(0, 4))) for n in shape]
     return tuple(tuple(np.diff([0, *c, n]).tolist()) for c, n in zip(cuts, shape))
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 class Counted:

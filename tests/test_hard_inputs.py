@@ -1,6 +1,5 @@
 """Kinds of input that commonly break tensor libraries, each with its right result."""
 
-import tracemalloc
 
 import dask.array as da
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import zarr
 from dask.callbacks import Callback
 from numpy.testing import assert_allclose
-from oracles import Counted, dense, low_rank, true_error
+from oracles import Counted, dense, low_rank, peak_bytes, true_error
 
 import dtensor as dt
 
@@ -31,15 +30,6 @@ def fit(request):
 @pytest.fixture(scope="module")
 def x():
     return dt.synthetic.cp(STREAMED, 3, noise=0.05)[0].compute()
-
-
-def peak_bytes(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, bool, np.float16])

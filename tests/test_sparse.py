@@ -122,3 +122,10 @@ def test_enron(data, call, reference):
     path = data / "enron/sender_recipient_month.tns"
     assert call(path, 5).error < 1.001 * reference
     assert true_error(dt.open(path).todense(), call(path, 5, tol=1e-8)) < reference + 1e-6
+
+
+def test_an_error_near_1_is_not_mistaken_for_convergence():
+    rng = np.random.default_rng(0)
+    x = sparse.COO(rng.integers(0, 3000, (3, 200000)), 1.0, (3000,) * 3)
+    block = sparse.COO(np.indices((10, 10, 10)).reshape(3, -1), 1.0, x.shape)
+    assert 1 - dt.tucker(x + block, 2).error ** 2 > 0.99 * 1000 / 201000

@@ -13,7 +13,7 @@ from dtensor.kernels.products import Array, energy, unfold
 from dtensor.kernels.reading import GapFound
 from dtensor.kernels.sparse import Entries
 from dtensor.solvers.cp.als import Als
-from dtensor.solvers.cp.alternating import AlternatingCp, _OnCore
+from dtensor.solvers.cp.alternating import AlternatingCp, OnCore
 from dtensor.solvers.cp.compressed import CompressedCp
 from dtensor.solvers.cp.starts import numbered_start
 from dtensor.solvers.driver import State, iterate
@@ -86,7 +86,7 @@ def _on_core(training: BlockedTensor, bound: State) -> Trial:
     def trial(problem: CpProblem, number: int) -> tuple[Kruskal, float]:
         start = numbered_start(training, problem, number)
         if problem.penalties:
-            state = iterate(_OnCore(training, wide, total, start, problem), _TOL, 4 * _SWEEPS)
+            state = iterate(OnCore(training, wide, total, start, problem), _TOL, 4 * _SWEEPS)
             model, loss = state.form, state.error
         else:  # the first start is algebraic
             problem = replace(problem, starts=1, init=start if number else None)

@@ -29,7 +29,13 @@ def unfold(x: Array, mode: int) -> Array:
 def contract(x: Array, matrix: Array, mode: int) -> Array:
     """x ×_mode matrixᵀ: the mode's size goes from the matrix's rows to its columns."""
     folded = around(x, mode)
-    product = folded[:, :, 0] @ matrix if folded.shape[2] == 1 else matrix.T @ folded
+    before, size, after = folded.shape
+    if after == 1:
+        product = folded[:, :, 0] @ matrix
+    elif after <= 8 and size <= 64 and before > 256:  # one product with zeros beats many tiny ones
+        product = folded.reshape(before, -1) @ np.kron(matrix, np.eye(after, dtype=matrix.dtype))
+    else:
+        product = matrix.T @ folded
     return product.reshape(*x.shape[:mode], matrix.shape[1], *x.shape[mode + 1 :])
 
 

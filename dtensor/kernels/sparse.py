@@ -114,7 +114,7 @@ class SparseBlock:
         results = []
         for kept in keeps:
             indices, matrices = self._operands(factors, kept)
-            out = np.zeros((*(self.shape[m] for m in kept), matrices[0].shape[1]))
+            out = _aligned_zeros((*(self.shape[m] for m in kept), matrices[0].shape[1]))
             flat = out.reshape(-1, out.shape[-1])
             self._compiled.add_products(flat, self._rows(kept), self.data, indices, matrices)
             results.append(out)
@@ -157,7 +157,7 @@ class SparseBlock:
         # Numba needs one type per tuple, and counts a read-only array as another.
         return (
             tuple(_read_only(self.coords[m], self.coords[0].dtype) for m, _ in used),
-            tuple(_read_only(f, np.float64) for _, f in used),
+            tuple(_read_only(_aligned(f), np.float64) for _, f in used),
         )
 
     def _rows(self, modes: Modes) -> Array:
@@ -196,6 +196,18 @@ class SparseBlock:
 
     def _view(self, factors: Factors, kept: Modes) -> Array:
         return next(self._slabs(factors, kept, math.inf))[1]
+
+
+def _aligned_zeros(shape: Sequence[int]) -> Array:
+    """Rows are fetched at random, and one that straddles a further cache line costs far more."""
+    spacious = np.zeros(math.prod(shape) + 8)
+    return spacious[-spacious.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
+def _aligned(matrix: Array) -> Array:
+    copy = _aligned_zeros(matrix.shape)
+    copy[...] = matrix
+    return copy
 
 
 def _read_only(array: Array, dtype: Any) -> Array:

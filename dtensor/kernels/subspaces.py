@@ -66,6 +66,11 @@ def leading(matrix: Array, count: int) -> Array:
     return basis if found == count else widen(basis, count, np.random.default_rng(0))
 
 
+def is_small(matrix: Array, count: int) -> bool:
+    """Whether `leading` costs no more than a step of iteration would."""
+    return min(matrix.shape) <= 3 * count + 16
+
+
 def improve(matrix: Array, basis: Array, rank: int = 0, tol: float = np.inf) -> Array:
     """Move `basis` towards the leading left singular vectors, and order it like them.
 
@@ -74,7 +79,7 @@ def improve(matrix: Array, basis: Array, rank: int = 0, tol: float = np.inf) -> 
     whole Gram matrix. The result never captures less than `basis`.
     """
     width = basis.shape[1]
-    if min(matrix.shape) <= 3 * width + 16:
+    if is_small(matrix, width):
         return leading(matrix, width)
     seen = basis.T @ matrix
     for _ in range(_KRYLOV_STEPS):

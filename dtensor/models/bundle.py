@@ -167,7 +167,8 @@ def _checked_manifest(folder: Folder, kind: str) -> dict[str, Any]:
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise DamagedError(folder, "its metadata does not match its checksum")
     if manifest["kind"] != kind:
-        raise ValueError(f"{folder} is a dtensor {manifest['kind']}, not a {kind}.")
+        hint = " Open it with OnlineTucker.load." if manifest["kind"] == "stream" else ""
+        raise ValueError(f"{folder} is a dtensor {manifest['kind']}, not a {kind}.{hint}")
     return manifest
 
 

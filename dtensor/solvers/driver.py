@@ -103,6 +103,8 @@ def iterate(
 def _settled(state: State, previous: State | None, tol: float, tensor: BlockedTensor) -> bool:
     if state.exact and state.error <= rounding_error(tensor):
         return True
+    # Near an error of 1, a change that is small beside the error is large beside the fit.
+    tol *= min(1, max(10 * abs(1 - state.error**2), 1e-9))
     if state.change is not None:
         return state.change < tol
     # A method that only descends has reached its rounding errors if it fails to.

@@ -82,7 +82,7 @@ class AlternatingCp(Als):
         total = energy(bound.form.core) / (1 - bound.error**2 or 1)
 
         def descend(start: Kruskal, tol: float, sweeps: int) -> State:
-            return iterate(_OnCore(tensor, wide, total, start, problem), tol, sweeps)
+            return iterate(OnCore(tensor, wide, total, start, problem), tol, sweeps)
 
         def trial(number: int) -> State:
             start = numbered_start(tensor, problem, number)
@@ -100,7 +100,7 @@ class AlternatingCp(Als):
         return descend(best.form, self.tol / 10, 500).form
 
 
-class _OnCore(Als):
+class OnCore(Als):
     """The same sweeps on a Tucker model of the data, which reads nothing."""
 
     def __init__(

@@ -63,7 +63,7 @@ class CompressedCp(Solver):
         # No CP model beats the best Tucker model of its rank, so polishing can gain only the gap,
         # and whatever that Tucker model is itself short of its best.
         gap = 1 - bound.error / state.error if state.error else 0.0
-        return replace(state, change=max(gap, SubspaceIteration.tol / 10))
+        return replace(state, change=max(gap, bound.change or 0, SubspaceIteration.tol / 10))
 
     def _without_noise(self, bound: State) -> Tucker:
         """The wide model, without most of its spare columns if white noise would fill them."""
@@ -81,7 +81,9 @@ class CompressedCp(Solver):
         if not self.tensor.meter.allows(2):
             return OnePass(self.tensor, ranks, self.seed).sweep(None, 0)
         solver = SubspaceIteration(self.tensor, ranks, self.seed, spare=self.spare())
-        return iterate(solver, solver.tol, _COMPRESSION_PASSES)
+        run = Run()
+        state = iterate(solver, solver.tol, _COMPRESSION_PASSES, run)
+        return replace(state, change=0.0 if run.stop_reason == "converged" else math.inf)
 
     def spare(self) -> int | None:
         """How much wider than the rank to make the core. `None` if no core would fit."""

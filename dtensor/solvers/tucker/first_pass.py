@@ -13,7 +13,7 @@ from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.truncation import Ranks
 from dtensor.solvers.tucker.updates import PROBES
 
-_FIBRES_PER_COLUMN = 256  # noise then leaves a sampled basis about 0.2% above the best error
+_FIBRES_PER_COLUMN = 128
 
 
 def sampled_bases(
@@ -22,8 +22,11 @@ def sampled_bases(
     ranks: Ranks,
     widths: Ranks,
     rng: np.random.Generator,
-) -> dict[int, Array]:
-    """Bases for the modes in one of `sets`, with room for probes. Empty if no sample is cheap."""
+) -> tuple[dict[int, Array], float]:
+    """Bases for the modes in one of `sets`, with room for probes. Empty if no sample will do.
+
+    Also the share by which white noise would leave the error above its best, with these bases.
+    """
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
 
     def cost(modes: Modes) -> tuple[bool, int]:
@@ -32,15 +35,19 @@ def sampled_bases(
         return share > 0.25, tensor.shape[modes[0]]
 
     modes = min(counts, key=cost, default=())
-    bases = {}
+    bases, excess = {}, 0.0
     for mode in modes:
         width = widths[mode] or 0
-        bases[mode], missed = _from_fibres(tensor.fibres(mode, counts[modes], rng), width)
+        fibres = tensor.fibres(mode, counts[modes], rng)
+        bases[mode], missed = _from_fibres(fibres, width)
+        if missed > 0.02 and _is_spiky(fibres):
+            return {}, 0.0
         if width < tensor.shape[mode]:
+            excess += (ranks[mode] or 0) / (2 * fibres.shape[1])
             bases[mode] = bases[mode][:, : max(width - PROBES, 1)]
             if not can_subtract(tensor, missed):
                 tensor.require_double()
-    return bases
+    return bases, excess
 
 
 def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
@@ -51,9 +58,16 @@ def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
     if len(modes) > 1 and not tensor.source.resident:  # each would need chunks of its own
         return 0
     rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
-    most = max(min(tensor.budget.room // 4, tensor.size // len(modes)) // 8, 2**16) // length
+    most = max(min(tensor.budget.room // 32, tensor.size // 16 // len(modes)), 2**16) // length
     count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
     return count if count >= 2 * rank else 0
+
+
+def _is_spiky(fibres: Array) -> bool:
+    """Whether a few fibres hold most of the sample, which then says little about the others."""
+    squares = np.einsum("if,if->f", fibres, fibres).astype(np.float64)
+    shares = squares / (squares.sum() or 1)
+    return not 0 < shares @ shares < 20 / len(shares)
 
 
 def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:

@@ -83,7 +83,11 @@ class SubspaceIteration(Solver):
             # Only the stale modes can still gain, and a view of those alone is far smaller.
             contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
-        return self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
+        new = self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
+        if carry.get("gap") and error:
+            # What the sample's noise had cost is now regained, and will not be gained again.
+            return replace(new, change=max(1 - new.error / error - 1.5 * carry["excess"], 0.0))
+        return new
 
     def padded(self, bases: Factors, widths: Ranks, rng: np.random.Generator) -> list[Any]:
         """`bases` cut or filled with random columns to `widths`."""
@@ -104,14 +108,19 @@ class SubspaceIteration(Solver):
 
     def _negligible(self, error: float) -> float:
         """A gain in squared norm that is not worth another sweep over a core."""
-        return 0.1 * (self.tol or 1e-15) * error**2 * self.tensor.energy
+        return (
+            0.1 * (self.tol or 1e-15) * min(error**2, 10 * abs(1 - error**2)) * self.tensor.energy
+        )
 
     def _first_view(
         self, known: Factors, ranks: Ranks, sets: Sequence[Modes], rng: np.random.Generator
     ) -> State:
         tensor, widths, known = self.tensor, self.widths(ranks), list(known)
         contracted = sets[0]
-        if self.init is None and (sampled := sampled_bases(tensor, sets, ranks, widths, rng)):
+        sampled, excess = (
+            ({}, 0.0) if self.init else sampled_bases(tensor, sets, ranks, widths, rng)
+        )
+        if sampled:
             contracted, known = tuple(sampled), [*map(sampled.get, range(tensor.ndim))]
         elif self.init is None:
             # Random columns miss more than sampled ones, so take more of them.
@@ -122,7 +131,8 @@ class SubspaceIteration(Solver):
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
         probed = known[contracted[0]] is not None
-        return self._one_view(bases, ranks, contracted, order, 0.0, rng, self.init is None, probed)
+        state = self._one_view(bases, ranks, contracted, order, 0.0, rng, self.init is None, probed)
+        return replace(state, carry={**state.carry, "excess": excess})
 
     def _one_view(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, energy, project, unfold, without
-from dtensor.kernels.subspaces import improve, orthonormal, outside, power_step
+from dtensor.kernels.subspaces import improve, is_small, leading, orthonormal, outside, power_step
 from dtensor.solvers.tree import projections
 from dtensor.solvers.tucker.truncation import Ranks, best_rotations, corner, narrow, rotate
 
@@ -55,6 +55,9 @@ def refine(
     if cold:
         for mode, partial in projections(view, local, order[1:] or order):
             matrix = unfold(partial, mode).astype(np.float64, copy=False)
+            if is_small(matrix, local[mode].shape[1]):
+                local[mode] = leading(matrix, local[mode].shape[1])
+                continue
             for _ in range(2):
                 local[mode] = orthonormal(power_step(matrix, local[mode]))
     # Updating the last mode outdates the others, which matters only while it still gains.
@@ -72,8 +75,10 @@ def refine(
             local[mode] = update(unfold(partial, mode), focus, local[mode], rank, tol, rng)
             rotations[mode] = np.eye(local[mode].shape[1])
         core = contract(partial, local[mode], mode)
-        rotations = best_rotations(core, ranks, np.inf if brief else tol, rotations)
         factors = [old if new is None else new for old, new in zip(bases, local)]
+        if brief and cold:
+            return Tucker(core, factors)
+        rotations = best_rotations(core, ranks, np.inf if brief else tol, rotations)
         wide = rotate(Tucker(core, factors), rotations)
         if brief or len(order) == 1 or has_gap(wide.core, ranks, tol):
             break
