@@ -22,6 +22,7 @@ from benchmarks.isolate import isolated
 from benchmarks.measure import timed
 from benchmarks.out_of_core import difference, write
 from dtensor import clusters
+from dtensor.blocked.graph import batch_size
 from dtensor.planning import plan
 
 KILLED = {
@@ -170,7 +171,7 @@ def paper(folder: Path, length: int = 100_000, max_passes: int = 0) -> None:
         cosines = [abs(a.T @ b).max(axis=0) for a, b in zip(model.factors, planted.factors)]
         print(f"1 - least cosine with a planted column: {1 - np.min(cosines):.1e}")
         print(f"distance from the planted model: {difference(planted, model.form):.1e}")
-        costs.show(planned.tasks * model.report.passes)
+        costs.show(planned.tasks, 8 * math.prod(x.chunksize))
 
 
 class Costs:
@@ -193,17 +194,18 @@ class Costs:
         here = [time.thread_time(), sum(client.run(moved).values())]
         return np.array([*client.run_on_scheduler(scheduler), *here])
 
-    def show(self, tiles: float) -> None:
+    def show(self, tiles: int, tile_bytes: int) -> None:
         tasks, work, loop, solver, moved = self._read(self.client) - self.before
         block = self.client.submit(np.ones, 2**23)
         self.client.submit(len, block).result()
-        rate = 2**26 / timed(block.result)[1]
-        print(f"{tiles:.0f} tiles in {tasks:.0f} tasks; work {work:.0f} s; client {solver:.1f} s")
+        rate = 2**26 / min(timed(block.result)[1] for _ in range(3))
+        print(f"{tasks:.0f} tasks; work {work:.0f} s; client {solver:.1f} s")
         print(f"scheduler {1e3 * loop / tasks:.2f} ms a task")
         print(f"workers sent {moved / 1e9:.2f} GB; a large result moves at {rate / 1e9:.2f} GB/s")
         for workers in 2, 16, 256:
-            # More workers get smaller batches, down to one tile a task.
-            scheduling = loop * min(workers / 2, tiles / tasks)
+            # More workers get smaller batches, and so more tasks.
+            batches = [batch_size(tiles, tile_bytes, n) for n in (2, workers)]
+            scheduling = loop * batches[0] / batches[1]
             seconds = max(work / workers, scheduling) + solver + moved / rate
             print(f"projection for {workers} workers: {seconds:.0f} s")
 

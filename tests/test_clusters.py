@@ -66,9 +66,9 @@ def test_a_long_factor_is_sent_in_parts(client, monkeypatch):
     x, (_, factors) = dt.synthetic.cp((400_000, 4, 3), 5, chunks=(20_000, 4, 3))
     rows, build = [], graph.Scheduler._graph
 
-    def spy(self, jobs, label):
+    def spy(self, jobs, *rest):
         rows.extend(len(job.arguments[0][0]) for job in jobs)
-        return build(self, jobs, label)
+        return build(self, jobs, *rest)
 
     monkeypatch.setattr(graph.Scheduler, "_graph", spy)
     blocked = as_blocked(x)

@@ -23,7 +23,7 @@ _FAN_IN = 8
 _MOST_RESULTS = 64  # that the client receives from one graph
 _MOST_TILES = 4096  # in one graph
 _BATCH_BYTES, _MOST_BATCH = 2**28, 32  # of tiles in one task
-_TASKS_PER_THREAD = 8  # so that all finish at about the same time
+_TASKS_PER_THREAD = 6  # so that all finish at about the same time
 _GRAPH_BYTES = 6 * 10**6  # of arguments in one graph; distributed warns from 10 MB
 _TASK_BYTES = 400  # a pickled task, apart from its arrays
 _HEAVY_SHARE = 2**20  # bytes; lighter ones cost less to send than to merge
@@ -31,8 +31,9 @@ _INTERPRETER = 200 * 10**6  # a worker's memory once it has imported everything
 
 
 class Load(NamedTuple):
-    """What one pass may hold at a time."""
+    """The size of a pass, and what it may hold at a time."""
 
+    tiles: int
     room: int
     """Bytes of partial results, in each process."""
     threads: int
@@ -45,6 +46,11 @@ class _Graph(NamedTuple):
     tasks: dict[Any, Any]
     results: dict[Any, list[Job]]
     """Each result's key, with the jobs whose shares it sums."""
+
+
+def batch_size(tiles: int, nbytes: int, threads: int) -> int:
+    """Tiles to a task. A cluster spends milliseconds on each task, as on a small tile."""
+    return max(1, min(_BATCH_BYTES // nbytes, tiles // (_TASKS_PER_THREAD * threads), _MOST_BATCH))
 
 
 class Scheduler:
@@ -88,7 +94,7 @@ class Scheduler:
 
         Closing the generator withdraws all that it has sent to a cluster.
         """
-        graphs = (self._graph(part, label) for part in self._parts(jobs, load))
+        graphs = (self._graph(part, label, load.tiles) for part in self._parts(jobs, load))
         if self.client is not None:
             yield from self._on_cluster(graphs, label, advance)
         else:
@@ -130,11 +136,14 @@ class Scheduler:
         if part:
             yield part
 
-    def _graph(self, jobs: list[Job], label: str) -> _Graph:
+    def _graph(self, jobs: list[Job], label: str, tiles: int) -> _Graph:
         token = uuid.uuid4().hex  # a scheduler answers a reused key with its old value
         tasks: dict[Any, Any] = {}
         level: dict[Any, list[Job]] = {}
-        count = self._batch(jobs)
+        count = 1
+        if self.client is not None and not self.source.sparse:
+            nbytes = volume(jobs[0].box) * self.source.dtype.itemsize
+            count = batch_size(tiles, nbytes, self.threads * self.workers)
         for batch in (jobs[i : i + count] for i in range(0, len(jobs), count)):
             key: Any = (f"{label}-{token}", len(tasks))
             # Nested tasks run in turn, so a batch holds one tile at a time.
@@ -148,14 +157,6 @@ class Scheduler:
                 tasks[key] = Task(key, merge, List(*map(TaskRef, group)))
                 level[key] = [job for k in group for job in below[k]]
         return _Graph(self._with_reads(tasks, list(level)), level)
-
-    def _batch(self, jobs: list[Job]) -> int:
-        """Tiles to a task. A cluster spends milliseconds on each task, as on a small tile."""
-        if self.client is None or self.source.sparse:
-            return 1
-        nbytes = volume(jobs[0].box) * self.source.dtype.itemsize
-        spread = len(jobs) // (_TASKS_PER_THREAD * self.threads * self.workers)
-        return max(1, min(_BATCH_BYTES // nbytes, spread, _MOST_BATCH))
 
     def _worth_merging(self, results: list[list[Job]]) -> bool:
         """Whether workers should add up neighbours, so that the client receives less."""

@@ -55,7 +55,7 @@ def load(
         _require_of_workers(nbytes, scheduler, "a tile", 'use smaller chunks or method="auto"')
         if not budget.allows(threads * nbytes):
             threads = max(1, min(threads, budget.limit // (4 * nbytes)))
-    return Load(_here(budget, scheduler).room, threads, brief)
+    return Load(len(boxes), _here(budget, scheduler).room, threads, brief)
 
 
 def require_chunk(source: Source, budget: Budget, scheduler: Scheduler) -> None:
