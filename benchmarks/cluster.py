@@ -155,10 +155,11 @@ def fit_watched(number: int) -> list[int]:
     return [max(workers), planned.worker_memory, here, planned.client_memory]
 
 
-def paper(folder: Path, length: int = 100_000, max_passes: int = 0) -> None:
+def paper(folder: Path, length: int = 100_000, max_passes: int = 0, checkpoint: str = "") -> None:
     """The default CP of a lazy 366 x 366 x length tensor of rank 5 and collinearity 0.9."""
     x, planted = dt.synthetic.cp((366, 366, length), 5, collinearity=0.9, chunks=(61, 61, 512))
-    options: dict[str, Any] = {"max_passes": max_passes or None, "checkpoint": folder / "fit"}
+    options: dict[str, Any] = {"max_passes": max_passes or None}
+    options["checkpoint"] = checkpoint or folder / "fit"
     with clusters.local(2, memory="1GB") as client:
         print(planned := plan(x, 5, model="cp", **options), flush=True)
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -217,7 +218,7 @@ def main(argv: list[str] | None = None) -> None:
         (kills, {"--count": int}),
         (scaling, {"--gigabytes": float}),
         (memory, {}),
-        (paper, {"--length": int, "--max-passes": int}),
+        (paper, {"--length": int, "--max-passes": int, "--checkpoint": str}),
     ):
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.add_argument("--folder", help="where files are written, then removed")

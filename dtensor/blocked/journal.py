@@ -47,18 +47,19 @@ class Journal:
         """`changed` is called whenever there is more to save. `earlier` is the last run's."""
         self.changed = changed
         self.finished: list[Tally] = []
-        """Those that are not saved yet."""
+        self.nbytes = 0
+        """The passes that are not saved yet, and the size of their answers."""
         self.current: Tally | None = None
         self.replayed = 0
         """How many of the earlier passes have been asked for again, in their order."""
         self._earlier: Iterator[Tally] | None = iter(earlier)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(a.nbytes for tally in self.finished for a in tally.arrays.values())
+    def drop_finished(self) -> None:
+        self.finished, self.nbytes = [], 0
 
     def clear(self) -> None:
-        self.finished, self.current, self.replayed, self._earlier = [], None, 0, None
+        self.drop_finished()
+        self.current, self.replayed, self._earlier = None, 0, None
 
     def begin(self, source: Source, question: Question, reading: Reading, share: float) -> Tally:
         """The last run's tally, if this is the question that it asked next. Else an empty one."""
@@ -79,6 +80,7 @@ class Journal:
         # The solver may change the arrays that it is given.
         arrays = {number: a.copy(order="K") for number, a in tally.arrays.items() if not tally.gap}
         self.finished.append(replace(tally, boxes=[], done=0, arrays=arrays, complete=True))
+        self.nbytes += sum(a.nbytes for a in arrays.values())
         self.current = None
         self.changed()
 

@@ -114,7 +114,7 @@ class Checkpoint:
             self._unsaved = self._failing = False
         except OSError as error:
             if self.journal.nbytes > self.tensor.budget.room:
-                self.journal.finished.clear()
+                self.journal.drop_finished()
             if not self._failing:
                 message = f"The checkpoint {self.folder} could not be brought up to date: {error}"
                 warnings.warn(message, CheckpointWarning, stacklevel=2)
@@ -133,7 +133,7 @@ class Checkpoint:
                 self._remove(name)
                 raise
             self._written.append((name, len(journal.finished)))
-            journal.finished.clear()
+            journal.drop_finished()
         # Only the earlier answers that this run has asked for again are still of use.
         segments, left = [], journal.replayed
         for name, count in self._earlier:
