@@ -1,6 +1,5 @@
 """Kinds of input that commonly break tensor libraries, each with its right result."""
 
-
 import dask.array as da
 import numpy as np
 import oracles

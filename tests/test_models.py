@@ -1,13 +1,13 @@
 import pickle
 import subprocess
 import sys
-import tracemalloc
 
 import dask.array as da
 import numpy as np
 import pytest
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
+from oracles import peak_bytes
 
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.models import CPModel, Report, TuckerModel, from_form
@@ -42,15 +42,6 @@ def dense(model):
 
 def standard(form, dtype=np.float64, **options):
     return from_form(form, dtype=dtype, error=None, report=None, labels=None, **options)
-
-
-def peak_bytes(job):
-    tracemalloc.start()
-    try:
-        job()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.fixture(params=RANKS)

@@ -6,10 +6,13 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+
+from dtensor.io.fast_zarr import accelerated
 
 Region = tuple[slice, ...]
 
@@ -172,7 +175,13 @@ class ZarrArray(Stored):
         self.inner = array.chunks if array.shards else None
 
     def _read(self, region: Region) -> np.ndarray:
-        return np.asarray(self.array[region])
+        strided = any(rows.step != 1 for rows in region)
+        return np.asarray((self.array if strided else self._reader)[region])
+
+    @cached_property
+    def _reader(self) -> Any:
+        """Chosen in the process that reads, since a worker may lack the client's extras."""
+        return accelerated(self.array)
 
     def __getstate__(self) -> dict[str, Any]:
         from zarr.storage import ZipStore
@@ -180,7 +189,7 @@ class ZarrArray(Stored):
         # Unpickling would open the archive for writing again, which empties it.
         if isinstance(self.array.store, ZipStore) and not self.array.store.read_only:
             raise TypeError(f"Close {self.name} and open it with mode='r' to use it on a cluster.")
-        return self.__dict__
+        return {name: value for name, value in self.__dict__.items() if name != "_reader"}
 
 
 class Hdf5Dataset(Stored):
