@@ -6,7 +6,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.products import Array, energy, unfold
+from dtensor.kernels.products import Array, energy, project, unfold
 from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
 from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.schedule import view_bytes
@@ -94,10 +94,16 @@ def with_scouts(
         probes = np.moveaxis(view, contracted[0], 0)[-PROBES:]
         seen = np.moveaxis(np.stack(list(probes)), 0, contracted[0])
     else:
-        seen = view.copy()
-        for mode in contracted:  # the probes stand for all that the basis leaves out
-            left_out = len(np.asarray(bases[mode])) - view.shape[mode] + PROBES
-            np.moveaxis(seen, mode, 0)[-PROBES:] *= np.sqrt(left_out / PROBES)
+        # One random mixture stands for a mode's basis, and its probes for all that lies outside.
+        mixtures: list[Array | None] = [None] * view.ndim
+        for mode in contracted:
+            width = view.shape[mode]
+            left_out = len(np.asarray(bases[mode])) - width + PROBES
+            probes = np.eye(width)[:, -PROBES:] * np.sqrt(left_out / PROBES)
+            mixtures[mode] = np.column_stack([rng.standard_normal(width), probes]).astype(
+                view.dtype
+            )
+        seen = project(view, mixtures)
     order = sorted(range(view.ndim), key=lambda mode: -seen.strides[mode])
     scouted = list(bases)
     for mode, (basis, rank) in enumerate(zip(bases, ranks)):
