@@ -1,7 +1,5 @@
 """Plans against measured memory, tasks and passes; and the progress bar."""
 
-import tracemalloc
-
 import dask
 import dask.array as da
 import numpy as np
@@ -9,6 +7,7 @@ import oracles
 import pytest
 import zarr
 from dask.callbacks import Callback
+from oracles import peak_bytes
 
 import dtensor as dt
 from dtensor.blocked import as_blocked
@@ -30,15 +29,6 @@ def lazy(shape, chunks, dtype=np.float64):
     return dt.synthetic.cp(shape, 3, noise=0.05, chunks=chunks, dtype=dtype)[0]
 
 
-def peak(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize(
     ("shape", "chunks", "rank", "options"),
     [
@@ -55,13 +45,13 @@ def test_peak_memory_is_under_the_plan_and_above_a_third(shape, chunks, rank, op
     x = lazy(shape, chunks)
     found = plan(x, rank, **options)
     options = {name: value for name, value in options.items() if name != "model"}
-    used = peak(lambda: getattr(dt, found.model)(x, rank, **options))
+    used = peak_bytes(lambda: getattr(dt, found.model)(x, rank, **options))
     assert found.client_memory / 3 < used < found.client_memory
 
 
 def test_an_uncompressed_long_mode_keeps_to_the_budget():
     x = lazy((40_000, 20, 16), (1000, 20, 16))
-    assert peak(lambda: dt.tucker(x, (None, 3, 3), memory="32MB")) < 32e6
+    assert peak_bytes(lambda: dt.tucker(x, (None, 3, 3), memory="32MB")) < 32e6
 
 
 @pytest.mark.parametrize(

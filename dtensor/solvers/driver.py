@@ -11,6 +11,7 @@ from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Form, Kruskal
 
 _ROUNDING = 16  # machine epsilons lost, at worst, in a difference of squared norms
+_EXACT = 1e-14  # an error that no further sweep is worth; long sums leave about a third of it
 _ACCURACY = 0.02  # of a squared error, which is 1% of the error
 
 
@@ -101,7 +102,7 @@ def iterate(
 
 
 def _settled(state: State, previous: State | None, tol: float, tensor: BlockedTensor) -> bool:
-    if state.exact and state.error <= rounding_error(tensor):
+    if state.exact and state.error <= max(rounding_error(tensor), _EXACT):
         return True
     # Near an error of 1, a change that is small beside the error is large beside the fit.
     tol *= min(1, max(10 * abs(1 - state.error**2), 1e-9))
