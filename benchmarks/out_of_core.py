@@ -71,7 +71,7 @@ def lazy(name: str, gigabytes: float) -> da.Array:
     return dt.synthetic.cp(shape, RANK, noise=NOISE, chunks=chunks, dtype="float32")[0]
 
 
-def large(folder: Path, gigabytes: float, inputs: list[str]) -> None:
+def large(folder: Path, gigabytes: float, inputs: list[str], threads_only: bool) -> None:
     """Both default fits, on threads and on a local cluster, each in a fresh process."""
     print(f"rank {RANK}; the planted model's error is {NOISE / math.hypot(1, NOISE):.5f}")
     for name in inputs:
@@ -81,7 +81,7 @@ def large(folder: Path, gigabytes: float, inputs: list[str]) -> None:
             if name == "zarr":
                 write(x, Path(scratch, "x.zarr"), x.chunksize)
             for job in "tucker", "cp":
-                for scheduler in "threads", "cluster":
+                for scheduler in ["threads"] if threads_only else ["threads", "cluster"]:
                     row = isolated(fit_large, name, gigabytes, scratch, job, scheduler)
                     peaks = " + ".join(f"{mb:.0f}" if mb else "?" for mb in row["peaks_mb"])
                     print(
@@ -89,6 +89,8 @@ def large(folder: Path, gigabytes: float, inputs: list[str]) -> None:
                         f" passes  error {row['error']:.6f}  peak MB {peaks}",
                         flush=True,
                     )
+                if threads_only:
+                    continue
                 models = [dt.load(Path(scratch, f"{job}-{s}.zarr")) for s in ("threads", "cluster")]
                 form = Tucker if job == "tucker" else Kruskal
                 gap = difference(*(form(*model) for model in models))
@@ -137,6 +139,7 @@ def main(argv: list[str] | None = None) -> None:
         command.set_defaults(run=run)
         if run is large:
             command.add_argument("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
+            command.add_argument("--threads-only", action="store_true", help="skip the cluster")
     options = vars(parser.parse_args(argv))
     options["folder"] = options["folder"].resolve()
     if not options["folder"].is_dir():

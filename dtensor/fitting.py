@@ -313,7 +313,7 @@ class Fit:
 
 
 def _algebra(problem: Any, shape: tuple[int, ...]) -> int:
-    """The size of a solver's own products: its core, or a factor times its rank."""
+    """The size of a solver's own products: its core, or the work on a long factor."""
     ranks = getattr(problem, "ranks", None) or [min(problem.rank, n) for n in shape]
     core = math.prod(r or n for r, n in zip(ranks, shape))
-    return max(core, *(n * r**2 for r, n in zip(ranks, shape) if r))
+    return max(core, *(n * r**2 // 16 for r, n in zip(ranks, shape) if r))

@@ -115,3 +115,13 @@ def test_sparse_tucker_beside_pyttb(capsys):
     sparse.main(["tucker", "--shape", "40", "30", "20", "--nonzeros", "900", "--cap", "2"])
     ours, theirs = (float(part[:8]) for part in capsys.readouterr().out.split("error ")[1:])
     assert theirs == pytest.approx(ours, rel=0.02)
+
+
+def test_survey_prints_a_row_for_each_fit(capsys):
+    pytest.importorskip("tensorly")
+    from benchmarks import survey
+
+    survey.main(["order4", "--size", "small"])
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert [row.split()[:2] for row in rows] == [["tucker", "order4"], ["cp", "order4"]]
+    assert all(float(row.split()[2]) > 0 for row in rows)

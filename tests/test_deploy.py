@@ -50,8 +50,11 @@ def running():
 def test_the_slurm_example_survives_scancel(store):
     """One chunk is a pipe, so that a job is surely in mid-pass when it is cancelled."""
     pytest.importorskip("dask_jobqueue")
+    # zarrs, which does not wait on a pipe, leaves Fortran order to Zarr's own reader.
+    array, store = zarr.open_array(store), "fortran.zarr"
+    zarr.create_array(store, data=array[:], chunks=array.chunks, zarr_format=2, order="F")
     expected = dt.tucker(store, 4)
-    chunk = Path(store, "c/5/4/1")
+    chunk = Path(store, "5.4.1")
     chunk.rename("kept")
     os.mkfifo(chunk)
     command = [sys.executable, DEPLOY / "batch_jobs.py", "slurm", store, "model", "--rank=4"]

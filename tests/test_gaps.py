@@ -178,3 +178,11 @@ def test_scattered_gaps_take_few_passes():
     model = dt.cp(x, 5)
     assert model.report.passes < 17
     assert true_error(clean, model) < 0.004
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_more_parameters_than_observations_are_not_held_back_into_a_poor_fit():
+    rng = np.random.default_rng(0)
+    x = dense((np.ones(2), [rng.random((n, 2)) for n in (7, 6, 3)]))
+    x[rng.random(x.shape) < 0.5] = np.nan
+    assert true_error(x, dt.tucker(x, 4)) < 1e-3

@@ -25,7 +25,10 @@ def test_the_example_on_made_up_ratings(tmp_path):
     times = rng.integers(0, 10**8, len(user))
     pd.DataFrame(columns | {"timestamp": times}).to_csv(tmp_path / "ratings.csv")
     in_time, at_random = movielens.main([str(tmp_path / "ratings.csv"), "--rank", "2"])
-    assert (in_time["MAP"].iloc[:5] > in_time["MAP"]["global mean"]).all()
+    # The paper's online update forgets, so on so few ratings it can fall to chance.
+    assert in_time["MAP"]["Singleshot, online"] > 0
+    remembering = in_time["MAP"].iloc[:5].drop("Singleshot, online")
+    assert (remembering > 1.5 * in_time["MAP"]["global mean"]).all()
     assert (at_random["RMSE"][["CP", "Tucker"]] < 0.6 * at_random["RMSE"]["global mean"]).all()
 
 

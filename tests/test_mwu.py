@@ -129,7 +129,7 @@ def test_the_most_aggressive_default_reads_a_fifth_of_an_exact_sweep():
     x, _ = planted((64, 64, 128), 5, noise=0.1)
     store = MemoryStore()
     zarr.create_array(store, data=x, chunks=(8, 8, 8), compressors=None)
-    array, marks = zarr.open_array(CountingStore(store), mode="r"), []
+    array, marks = zarr.open_array(CountingStore(store.with_read_only(True)), mode="r"), []
     method = dt.SketchedALS(rate=default_rates(x.shape, 5)[0])
     model = dt.cp(
         array, 5, method=method, max_sweeps=4, callback=lambda _: marks.append(CountingStore.nbytes)

@@ -90,7 +90,8 @@ def solve_rows(gram: Array, rhs: Array, start: Array, nonnegative: bool) -> Arra
 
 def noise_variance(tensor: BlockedTensor, error: float, parameters: int) -> float:
     """Of an observed entry around a model with this error."""
-    return error**2 * tensor.energy / max(tensor.count - parameters, 0.1 * tensor.count, 1)
+    # A larger correction for overfitting would let the prior's own bias pass for noise.
+    return error**2 * tensor.energy / max(tensor.count - parameters, tensor.count / 3, 1)
 
 
 def held_back(grams: Array, rhs: Array, factor: Array, noise: float) -> tuple[Array, Array]:
