@@ -10,6 +10,7 @@ import json
 import pkgutil
 import re
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest

@@ -16,7 +16,7 @@ from dtensor.solvers.driver import Solver
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
-from dtensor.solvers.tucker.schedule import alternation, view_bytes
+from dtensor.solvers.tucker.schedule import alternation, long_modes, random_widths, view_bytes
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import Ranks, compressed
 
@@ -57,12 +57,11 @@ def _subspace(tensor: BlockedTensor, ranks: Ranks, spare: int | None = None) -> 
     if sets := alternation(tensor, widths):
         questions = [_projection(only(factors, contracted)) for contracted in sets]
         sampled = any(len(s) == 1 and tensor.can_sample(s[0]) for s in sets)
-        wider = [w and min(3 * w, n) for w, n in zip(widths, tensor.shape)]
-        if not sampled and view_bytes(tensor, wider, sets[0]) <= tensor.budget.room:
+        if not sampled:
+            wider = random_widths(tensor, widths, sets[0])
             questions.append(_projection(only(_factors(tensor, wider), sets[0])))
         return Outline(questions, widths, math.prod(core), 1 + sampled / 16, 1, 3)
-    sizes = [view_bytes(tensor, widths, tuple(set(modes) - {m})) for m in modes]
-    against = [_blank(*core) if size > tensor.budget.room / 4 else None for size in sizes]
+    against = [_blank(*core) if m in long_modes(tensor, widths) else None for m in modes]
     question = Projection(factors, [*((m,) for m in modes), ()], [*against, None])
     return Outline([question], widths, math.prod(core), 1, 1, 3)
 
@@ -70,7 +69,7 @@ def _subspace(tensor: BlockedTensor, ranks: Ranks, spare: int | None = None) -> 
 def _hosvd(tensor: BlockedTensor, ranks: Ranks) -> Outline:
     questions: list[Question] = []
     widths: list[int | None] = [None] * tensor.ndim
-    for mode in (m for m in compressed(ranks) if Hosvd._by_gram(tensor, m)):
+    for mode in (m for m in compressed(ranks) if Hosvd.by_gram(tensor, m)):
         questions.append(Gram(mode, None))
         widths[mode] = ranks[mode]
         if view_bytes(tensor, widths, tuple(compressed(widths))) <= tensor.budget.room:
@@ -82,7 +81,7 @@ def _hosvd(tensor: BlockedTensor, ranks: Ranks) -> Outline:
 
 
 def _one_pass(tensor: BlockedTensor, ranks: Ranks) -> Outline:
-    widths = [w and h and w + h for w, h in zip(*OnePass(tensor, ranks, 0)._widths())]
+    widths = [w and h and w + h for w, h in zip(*OnePass(tensor, ranks, 0).widths())]
     question = _projection(_factors(tensor, widths), [(m,) for m in compressed(ranks)])
     return Outline([question], widths, math.prod(_core(tensor, ranks)), 1, 0, 1)
 
@@ -106,11 +105,7 @@ def tucker_outline(
     if tensor.has_gaps:
         rows: list[Question] = [RowEquations(Tucker(_blank(*core), factors), m) for m in modes]
         return _then(start, rows, 6 + len(rows), 10)
-
-    def entries(group: tuple[int, ...]) -> int:
-        return math.prod(n if m in group else core[m] for m, n in enumerate(tensor.shape))
-
-    groups = tree._groups(tensor, tuple(modes), entries)
+    groups = tree.projection_groups(tensor, core, modes)
     sweep = [_projection(without(factors, *group)) for group in groups]
     if isinstance(first := getattr(solver, "start", None), Hosvd):
         start = _hosvd(tensor, first.ranks)
@@ -131,7 +126,7 @@ def cp_outline(tensor: BlockedTensor, problem: CpProblem, method: str, solver: S
     elif isinstance(solver, CompressedCp):
         sweep = [Mttkrp(factors, [(mode,) for mode in modes])]
     else:
-        groups = tree._groups(tensor, modes, lambda g: rank * math.prod(tensor.shape[m] for m in g))
+        groups = tree.mttkrp_groups(tensor, rank, modes)
         sweep = [Mttkrp(factors, [group]) for group in groups]
     spare = CompressedCp(tensor, problem).spare()
     if method != "auto" or tensor.is_sparse or spare is None:

@@ -19,11 +19,7 @@ def projections(
     The caller replaces `factors[mode]` before it takes the next, which then uses the new value.
     """
     widths = [n if f is None else f.shape[1] for n, f in zip(tensor.shape, factors)]
-
-    def entries(group: Modes) -> int:
-        return math.prod(n if m in group else widths[m] for m, n in enumerate(tensor.shape))
-
-    for group in _groups(tensor, tuple(modes), entries):
+    for group in projection_groups(tensor, widths, modes):
         partial = tensor.project(without(factors, *group))
         for mode in group:
             rest = without(only(factors, group), mode)
@@ -37,15 +33,27 @@ def mttkrps(
     tensor: BlockedTensor, factors: list[Array], modes: Sequence[int]
 ) -> Iterator[tuple[int, Array]]:
     """Like `projections`, but with the Khatri-Rao product of the other factors."""
-
-    def entries(group: Modes) -> int:
-        return factors[0].shape[1] * math.prod(tensor.shape[m] for m in group)
-
-    for group in _groups(tensor, tuple(modes), entries):
+    for group in mttkrp_groups(tensor, factors[0].shape[1], modes):
         (partial,) = tensor.mttkrp(factors, [group])
         for mode in group:
             rest = [None if m == mode else factors[m].astype(partial.dtype) for m in group]
             yield mode, contract_columns(partial, rest)
+
+
+def projection_groups(
+    tensor: BlockedTensor, widths: Sequence[int], modes: Sequence[int]
+) -> list[Modes]:
+    def entries(group: Modes) -> int:
+        return math.prod(n if m in group else widths[m] for m, n in enumerate(tensor.shape))
+
+    return _groups(tensor, tuple(modes), entries)
+
+
+def mttkrp_groups(tensor: BlockedTensor, rank: int, modes: Sequence[int]) -> list[Modes]:
+    def entries(group: Modes) -> int:
+        return rank * math.prod(tensor.shape[m] for m in group)
+
+    return _groups(tensor, tuple(modes), entries)
 
 
 def _groups(tensor: BlockedTensor, modes: Modes, entries: Callable[[Modes], int]) -> list[Modes]:

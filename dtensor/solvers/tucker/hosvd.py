@@ -32,8 +32,8 @@ class Hosvd(Solver):
         tensor = self.tensor
         factors: list[Array | None] = [None] * tensor.ndim
         # A mode that no task can span waits until the others have brought the tensor into memory.
-        modes = sorted(compressed(self.ranks), key=lambda mode: not self._by_gram(tensor, mode))
-        while modes and self._by_gram(tensor, modes[0]):
+        modes = sorted(compressed(self.ranks), key=lambda mode: not self.by_gram(tensor, mode))
+        while modes and self.by_gram(tensor, modes[0]):
             mode = modes.pop(0)
             factors[mode] = self._from_gram(tensor, mode)
             if self._held(factors) <= tensor.budget.room:
@@ -46,7 +46,7 @@ class Hosvd(Solver):
         core = tensor.project(factors).astype(np.float64, copy=False)
         for mode in modes:
             view = tensor.holding(core)
-            if self._by_gram(view, mode):
+            if self.by_gram(view, mode):
                 factors[mode] = basis = self._from_gram(view, mode)
             else:
                 factors[mode] = basis = self._from_unfolding(unfold(core, mode), mode)
@@ -61,7 +61,7 @@ class Hosvd(Solver):
         return view_bytes(self.tensor, widths, tuple(compressed(widths)))
 
     @staticmethod
-    def _by_gram(tensor: BlockedTensor, mode: int) -> bool:
+    def by_gram(tensor: BlockedTensor, mode: int) -> bool:
         return tensor.shape[mode] ** 2 <= max(tensor.size, 2**16) and tensor.spans(mode)
 
     def _from_gram(self, tensor: BlockedTensor, mode: int) -> Array:

@@ -29,7 +29,7 @@ class OnePass(Solver):
 
     def sweep(self, state: State | None, number: int) -> State:
         tensor, ranks, modes, rng = self.tensor, self.ranks, self.modes, self.rng()
-        widths, held = self._widths()
+        widths, held = self.widths()
         shape = tensor.shape
         maps: list[Any] = [w and random_basis(n, w, rng) for w, n in zip(widths, shape)]
         tests: list[Any] = [h and random_basis(n, h, rng) for h, n in zip(held, shape)]
@@ -61,7 +61,7 @@ class OnePass(Solver):
         error = math.sqrt(distance / tensor.energy) if tensor.energy else 0.0
         return State(model, error, exact=False)
 
-    def _widths(self) -> tuple[Ranks, Ranks]:
+    def widths(self) -> tuple[Ranks, Ranks]:
         """The widest sketches that fit, since no second pass can mend them, and the held-out."""
         tensor, modes = self.tensor, self.modes
         for oversampling, held_out in ((6, _HELD_OUT), (4, _HELD_OUT), (3, 3), (2, 2), (1.5, 2)):

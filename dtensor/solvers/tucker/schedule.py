@@ -59,3 +59,21 @@ def core_is_heavy(tensor: BlockedTensor, widths: Ranks) -> bool:
     """Whether a sweep over a core of these widths costs a fair part of a pass."""
     entries = math.prod(w or n for w, n in zip(widths, tensor.shape))
     return tensor.source.local and entries > max(2**17, tensor.size / 200)
+
+
+def random_widths(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> Ranks:
+    """For a first pass with no sample: random columns miss more, so it takes more of them."""
+    pairs = enumerate(zip(widths, tensor.shape))
+    wider = [w and min(3 * w, n) if (m,) == contracted else w for m, (w, n) in pairs]
+    return wider if view_bytes(tensor, wider, contracted) <= tensor.budget.room else widths
+
+
+def long_modes(tensor: BlockedTensor, widths: Ranks) -> list[int]:
+    """The modes whose own view is too large, even with all the others contracted."""
+    modes = compressed(widths)
+    return [
+        mode
+        for mode in modes
+        if view_bytes(tensor, widths, tuple(set(modes) - {mode})) > tensor.budget.room / 4
+        and tensor.shape[mode] > 4 * (widths[mode] or 0)
+    ]

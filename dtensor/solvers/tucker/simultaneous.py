@@ -11,7 +11,7 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, energy, project, unfold, without
 from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step, widen
 from dtensor.solvers.driver import can_subtract
-from dtensor.solvers.tucker.schedule import view_bytes
+from dtensor.solvers.tucker.schedule import long_modes
 from dtensor.solvers.tucker.truncation import Ranks, best_rotations, compressed, narrow, rotate
 from dtensor.solvers.tucker.updates import update
 
@@ -41,12 +41,7 @@ def update_all(
     widths = [None if basis is None else basis.shape[1] for basis in bases]
     shape = [w or n for w, n in zip(widths, tensor.shape)]
     # A view that is itself too large is reduced to one step of power iteration.
-    against = {
-        mode: _row_space(guess, shape, mode, ranks, rng)
-        for mode in modes
-        if view_bytes(tensor, widths, tuple(set(modes) - {mode})) > tensor.budget.room / 4
-        and tensor.shape[mode] > 4 * shape[mode]
-    }
+    against = {m: _row_space(guess, shape, m, ranks, rng) for m in long_modes(tensor, widths)}
     keeps = [(mode,) for mode in modes]
     *views, core = tensor.views(bases, [*keeps, ()], [*map(against.get, modes), None])
     core = core.astype(np.float64)

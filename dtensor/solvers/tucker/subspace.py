@@ -19,7 +19,7 @@ from dtensor.kernels.products import Factors, energy, only
 from dtensor.kernels.subspaces import orthonormal, widen
 from dtensor.solvers.driver import Solver, State, assess, relative_gain
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_scouts
-from dtensor.solvers.tucker.schedule import alternation, core_is_heavy, view_bytes
+from dtensor.solvers.tucker.schedule import alternation, core_is_heavy, random_widths
 from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import Ranks, compressed, corner
 from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
@@ -123,10 +123,7 @@ class SubspaceIteration(Solver):
         if sampled:
             contracted, known = tuple(sampled), [*map(sampled.get, range(tensor.ndim))]
         elif self.init is None:
-            # Random columns miss more than sampled ones, so take more of them.
-            wider = [w and min(3 * w, n) for w, n in zip(widths, tensor.shape)]
-            if view_bytes(tensor, wider, contracted) <= tensor.budget.room and len(contracted) == 1:
-                widths[contracted[0]] = wider[contracted[0]]
+            widths = list(random_widths(tensor, widths, contracted))
         other = sets[sets[0] == contracted]  # the next pass contracts these, so they come last
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
