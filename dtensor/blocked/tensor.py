@@ -135,6 +135,8 @@ class BlockedTensor:
 
     def project(self, factors: Factors) -> Array:
         """X ×_n factors[n]ᵀ over the modes that have a factor."""
+        if self.source.resident and not self._checks_range and all(f is None for f in factors):
+            return self.source.array  # an intermediate result needs no checks, so no copy
         return self.views(factors, [()])[0]
 
     def views(

@@ -37,13 +37,13 @@ def sampled_bases(
     modes = min(counts, key=cost, default=())
     bases, excess = {}, 0.0
     for mode in modes:
-        width = widths[mode] or 0
+        width, rank = widths[mode] or 0, ranks[mode] or 0
         fibres = tensor.fibres(mode, counts[modes], rng)
         bases[mode], missed = _from_fibres(fibres, width)
         if missed > 0.02 and _is_spiky(fibres):
             return {}, 0.0
         if width < tensor.shape[mode]:
-            excess += (ranks[mode] or 0) / (2 * fibres.shape[1])
+            excess += rank / (2 * max(fibres.shape[1] - rank, 1))
             bases[mode] = bases[mode][:, : max(width - PROBES, 1)]
             if not can_subtract(tensor, missed):
                 tensor.require_double()
@@ -73,9 +73,13 @@ def _is_spiky(fibres: Array) -> bool:
 def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:
     """A basis, and the share of the fibres' squared norm that it misses."""
     few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))].astype(np.float64)
-    image = power_step(fibres, leading(few, width)).astype(np.float64)
-    total = energy(fibres)
-    return leading(image, width), 1 - energy(image) / total if total else 1.0
+    basis, total = leading(few, width), energy(fibres)
+    if few.shape == fibres.shape:
+        image = basis.T @ few
+    else:
+        image = power_step(fibres, basis).astype(np.float64)
+        basis = leading(image, width)
+    return basis, 1 - energy(image) / total if total else 1.0
 
 
 def with_scouts(

@@ -86,7 +86,7 @@ class SubspaceIteration(Solver):
         new = self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
         if carry.get("gap") and error:
             # What the sample's noise had cost is now regained, and will not be gained again.
-            return replace(new, change=max(1 - new.error / error - 1.5 * carry["excess"], 0.0))
+            return replace(new, change=max(1 - new.error / error - 2 * carry["excess"], 0.0))
         return new
 
     def padded(self, bases: Factors, widths: Ranks, rng: np.random.Generator) -> list[Any]:
