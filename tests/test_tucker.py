@@ -136,3 +136,13 @@ def test_max_error_is_never_silently_missed(decaying):
 def test_init_is_used(decaying):
     best = dt.tucker(decaying, 8, tol=1e-10)
     assert dt.tucker(decaying, 8, init=best).report.history[0] <= best.error * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("shape", [(20000, 16, 14), (14, 16, 20000)])
+def test_a_long_modes_small_sample_does_not_hide_one_odd_fibre(shape, seed):
+    rng = np.random.default_rng(0)
+    x = oracles.dense((np.ones(3), [rng.normal(size=(n, 3)) for n in shape]))
+    odd = [np.eye(n)[3] if n < 99 else rng.normal(size=n) for n in shape]
+    x += 0.1 * rng.normal(size=shape) + 0.5 * np.einsum("i,j,k", *odd)
+    assert dt.tucker(x, 4, seed=seed).error < 1.005 * dt.tucker(x, 4, method="hooi").error

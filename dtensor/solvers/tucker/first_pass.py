@@ -14,6 +14,7 @@ from dtensor.solvers.tucker.truncation import Ranks
 from dtensor.solvers.tucker.updates import PROBES
 
 _FIBRES_PER_COLUMN = 128
+_FEWEST_PER_COLUMN = 16  # fewer, as a long mode allows, miss more than random columns do
 
 
 def sampled_bases(
@@ -35,6 +36,8 @@ def sampled_bases(
         return share > 0.25, tensor.shape[modes[0]]
 
     modes = min(counts, key=cost, default=())
+    if any(counts[modes] < _FEWEST_PER_COLUMN * (ranks[mode] or 0) for mode in modes):
+        return {}, 0.0
     bases, excess = {}, 0.0
     for mode in modes:
         width, rank = widths[mode] or 0, ranks[mode] or 0

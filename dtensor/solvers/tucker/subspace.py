@@ -86,7 +86,9 @@ class SubspaceIteration(Solver):
         new = self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
         if carry.get("gap") and error:
             # What the sample's noise had cost is now regained, and will not be gained again.
-            return replace(new, change=max(1 - new.error / error - 2 * carry["excess"], 0.0))
+            # A larger allowance could hide the first sign of a component that the sample missed.
+            allowance = min(carry["excess"], self.tol)
+            return replace(new, change=max(1 - new.error / error - allowance, 0.0))
         return new
 
     def padded(self, bases: Factors, widths: Ranks, rng: np.random.Generator) -> list[Any]:
