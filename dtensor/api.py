@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dtensor import options
-from dtensor.fitting import Controls, ConvergenceWarning, Fit
+from dtensor.fitting import ConvergenceWarning, Fit
 from dtensor.models import CPModel, TuckerModel
 from dtensor.problems import cp_problem, tucker_problem
 from dtensor.solvers.cp.choice import CP_METHODS, cp_solver
@@ -93,7 +93,7 @@ def tucker(
     (4, 3, 2)
     """
     name, settings = options.method(method, TUCKER_METHODS)
-    controls = Controls(
+    controls = options.Controls(
         center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
     )
     fit = Fit(x, "tucker", name, controls)
@@ -157,7 +157,7 @@ def cp(
     0.1
     """
     name, settings = options.method(method, CP_METHODS)
-    controls = Controls(
+    controls = options.Controls(
         center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
     )
     fit = Fit(x, "cp", name, controls)

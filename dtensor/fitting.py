@@ -1,4 +1,4 @@
-"""Running a solver for a user: limits, progress, callback, checkpoint, and the model."""
+"""Running a solver for a user: its limits, progress and callback, and the model."""
 
 import math
 import os
@@ -6,31 +6,30 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dtensor import coverage, options
-from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, Rescaled, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, as_blocked, serial_blas
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sizing import require_chunk
 from dtensor.interrupts import interruptible
-from dtensor.io import open as open_path
+from dtensor.io import opened
 from dtensor.kernels.products import Array
 from dtensor.kernels.reading import GapFound
-from dtensor.models import Report, from_form, labels_of
+from dtensor.models import Preprocessing, Report, from_form, labels_of
 from dtensor.models.misfit import relative, squared_errors
-from dtensor.preprocessing import Preprocessing, prepare
-from dtensor.progress import Progress, interactive, sweeps_left
+from dtensor.preprocessing import prepare
+from dtensor.progress import Progress, sweeps_left, watching
 from dtensor.solvers.driver import Run, Solver, State, iterate
 from dtensor.solvers.support import refusal
+from dtensor.solvers.tucker.truncation import core_shape
 
 if TYPE_CHECKING:
     from dtensor.checkpoints import Checkpoint
 
-_SMALL = 2**18  # entries; "auto" reads such a tensor once and keeps it
 _SINGLE_TOL = 1e-6  # float32 products cannot show a smaller change
 _SERIAL_ALGEBRA = 2**19  # up to this, BLAS threads cost a solver more than they save
-_QUIET_SECONDS = 1.0
 
 
 class ConvergenceWarning(UserWarning):
@@ -41,42 +40,13 @@ class UnobservedWarning(UserWarning):
     """Some slices or fibres had no observation, so the model gives NaN there."""
 
 
-@dataclass(frozen=True)
-class Controls:
-    """The options that every method shares."""
-
-    center: Any
-    scale: Any
-    tol: float | None
-    max_sweeps: int | None
-    max_passes: float | None
-    seed: int
-    memory: int | str | None
-    progress: bool | None
-    callback: Callable[[Any], Any] | None
-    checkpoint: str | os.PathLike[str] | None = None
-
-    def __post_init__(self) -> None:
-        options.integer(self.seed, "seed", 0)
-        if self.tol is not None:
-            options.number(self.tol, "tol")
-        if self.max_sweeps is not None:
-            options.integer(self.max_sweeps, "max_sweeps")
-        if self.max_passes is not None:
-            options.number(self.max_passes, "max_passes", 1)
-        if self.callback is not None and not callable(self.callback):
-            raise TypeError(f"callback must be a function of the model, not {self.callback!r}.")
-        if not isinstance(self.checkpoint, str | os.PathLike | None):
-            raise TypeError(f"checkpoint must be a path or a URL, not {self.checkpoint!r}.")
-
-
 class Fit:
     """One call of `tucker` or `cp`."""
 
-    def __init__(self, x: Any, kind: str, method: str, controls: Controls) -> None:
+    def __init__(self, x: Any, kind: str, method: str, controls: options.Controls) -> None:
         self.began = time.perf_counter()
         self.kind, self.method, self.controls = kind, method, controls
-        x = open_path(x) if isinstance(x, str | os.PathLike) else x
+        x = opened(x)
         meter = Meter(controls.max_passes or math.inf)
         self.tensor = as_blocked(x, options.memory_bytes(controls.memory), meter)
         self.tensor.name = kind
@@ -86,6 +56,8 @@ class Fit:
         self.center = self.modes(controls.center, "center")
         self.scale = self.modes(controls.scale, "scale")
         self.preprocessing: Preprocessing | None = None
+        self.norm: float | None = None
+        """Of the data before it was centred or scaled."""
         self.unobserved: tuple[Array, ...] = ()
         self.checkpoint: Checkpoint | None = None
         self.progress: Progress | None = None
@@ -116,22 +88,14 @@ class Fit:
             if not tensor.source.local:
                 require_chunk(tensor.source, tensor.budget, Scheduler(tensor.source))
             if controls.checkpoint is not None:
-                from dtensor.checkpoints import Checkpoint
-
-                # max_sweeps and max_passes are left out, so that a rerun may raise them.
-                own = {name: getattr(controls, name) for name in ("tol", "seed")}
-                own |= {"memory": options.memory_bytes(controls.memory), "model": self.kind}
-                own |= {"method": self.method, "center": self.center, "scale": self.scale}
-                checkpoint = Checkpoint(
-                    controls.checkpoint, tensor, own | {"problem": problem, "settings": settings}
+                self.checkpoint = stack.enter_context(
+                    self._checkpoint(controls.checkpoint, settings)
                 )
-                self.checkpoint = stack.enter_context(checkpoint)
-                self.began -= checkpoint.seconds
-            if controls.progress or (controls.progress is None and interactive()):
-                quick = (tensor.source.local or tensor.size <= _SMALL) and not controls.progress
-                self.progress = progress = Progress(self.kind, _QUIET_SECONDS if quick else 0)
-                tensor.meter.watcher = progress.reading
-                stack.push(lambda kind, *_: progress.close(finished=kind is None))
+                self.began -= self.checkpoint.seconds
+            quick = tensor.source.local or tensor.is_small
+            self.progress = stack.enter_context(
+                watching(tensor.meter, self.kind, controls.progress, quick)
+            )
             try:
                 model = self._fit(lambda tensor: choose(tensor, problem, self.method, settings))
             except OutOfPasses:
@@ -142,37 +106,49 @@ class Fit:
         self._warn(model)
         return model
 
+    def _checkpoint(self, path: str | os.PathLike[str], settings: Any) -> "Checkpoint":
+        from dtensor.checkpoints import Checkpoint
+
+        # max_sweeps and max_passes are left out, so that a rerun may raise them.
+        own = {name: getattr(self.controls, name) for name in ("tol", "seed")}
+        own |= {"memory": options.memory_bytes(self.controls.memory), "model": self.kind}
+        own |= {"method": self.method, "center": self.center, "scale": self.scale}
+        return Checkpoint(path, self.tensor, own | {"problem": self.problem, "settings": settings})
+
     def _fit(self, choose: Callable[[BlockedTensor], Solver]) -> Any:
-        saved = self.checkpoint.sweep if self.checkpoint else None
+        checkpoint = self.checkpoint
+        saved = checkpoint.sweep if checkpoint else None
         tensor = self._prepared(saved)
-        while True:
-            # A read can change what is known of the data. Then the fit starts again.
-            try:
-                if saved:
-                    sweep, saved = saved, None
-                    return self._solve(*self._resumed(tensor, choose, sweep))
-                self._survey(tensor)
-                self._at_choice = self._knowledge(tensor)
-                return self._solve(choose(tensor), Run())
-            except Rescaled:
-                pass
-            except GapFound as gap:
-                if reason := refusal(self.kind, self.method, self.needs | {"gaps"}):
-                    raise ValueError(f"{gap} {reason}") from None
-                tensor.accept_gaps()
+
+        def solve() -> Any:
+            nonlocal saved
             self._best = None
+            if checkpoint and saved:
+                self.unobserved, saved = saved["unobserved"], None
+                return self._solve(*checkpoint.resume(tensor, choose))
+            self._survey(tensor)
+            return self._solve(
+                *checkpoint.start(tensor, choose) if checkpoint else (choose(tensor), Run())
+            )
+
+        def check(gap: GapFound) -> None:
+            if reason := refusal(self.kind, self.method, self.needs | {"gaps"}):
+                raise ValueError(f"{gap} {reason}") from None
+
+        return tensor.attempt(solve, check)
 
     def _prepared(self, saved: dict[str, Any] | None) -> BlockedTensor:
         """The tensor to fit: centred and scaled, and in the precision that will do."""
         tensor = self.tensor
         if self.center or self.scale:
             if saved:
-                tensor.has_gaps, self.preprocessing = saved["raw_gaps"], saved["preprocessing"]
+                tensor.has_gaps, self.norm = saved["raw_gaps"], saved.get("norm")
+                self.preprocessing = saved["preprocessing"]
                 tensor = saved["preprocessing"].apply(tensor)
             else:
-                tensor, self.preprocessing = prepare(tensor, self.center, self.scale)
+                tensor, self.preprocessing, self.norm = prepare(tensor, self.center, self.scale)
             self.require()
-            tensor.meter.limit -= 1  # for the error in the data's own units
+            tensor.meter.limit -= 1  # in case of a pass for the error in the data's own units
         self.choose_precision(tensor)
         return tensor
 
@@ -185,45 +161,8 @@ class Fit:
             if not tensor.energy and not tensor.count:
                 raise ValueError("The tensor has no observed entries: all are NaN or masked.")
             self.unobserved = coverage.unobserved(tensor)
-        elif self.method == "auto" and tensor.size <= min(_SMALL, tensor.budget.room // 16):
+        elif self.method == "auto" and tensor.is_small:
             tensor.load()
-
-    @staticmethod
-    def _knowledge(tensor: BlockedTensor) -> dict[str, Any]:
-        return {"tensor": tensor.knowledge(), "passes": tensor.meter.passes}
-
-    def _saved(self, solver: Solver, run: Run) -> dict[str, Any]:
-        """All that `_prepared` and `_resumed` need to carry on after this sweep."""
-        return {
-            "run": replace(run, history=list(run.history), records=list(run.records)),
-            "solver": type(solver).__name__,
-            "at_choice": self._at_choice,
-            "now": self._knowledge(solver.tensor),
-            "raw_gaps": self.tensor.has_gaps,
-            "preprocessing": self.preprocessing,
-            "unobserved": self.unobserved,
-        }
-
-    def _resumed(
-        self, tensor: BlockedTensor, choose: Callable[..., Solver], saved: dict[str, Any]
-    ) -> tuple[Solver, Run]:
-        """The solver as it was first chosen, and the tensor as the last sweep left it."""
-        assert self.checkpoint is not None
-        self.unobserved, self._at_choice = saved["unobserved"], saved["at_choice"]
-
-        def learn(knowledge: dict[str, Any]) -> None:
-            tensor.learn(knowledge["tensor"])
-            tensor.meter.passes = knowledge["passes"]
-
-        with tensor.meter.unrecorded():
-            learn(saved["at_choice"])
-        solver = choose(tensor)
-        learn(saved["now"])
-        if type(solver).__name__ != saved["solver"]:
-            raise self.checkpoint.refusal("other settings: its max_passes led to another method")
-        run = saved["run"]
-        history, records = list(run.history), list(run.records)
-        return solver, Run(run.state, history, records, run.stop_reason)
 
     def _solve(self, solver: Solver, run: Run) -> Any:
         controls, meter, checkpoint = self.controls, self.tensor.meter, self.checkpoint
@@ -241,7 +180,8 @@ class Fit:
             if self._best is None or state.error <= self._best[1].error:
                 self._best = solver, state, run
             if checkpoint is not None:
-                checkpoint.swept(self._saved(solver, run))
+                found = {name: vars(self)[name] for name in ("preprocessing", "norm", "unobserved")}
+                checkpoint.keep(solver, run, raw_gaps=self.tensor.has_gaps, **found)
             if self.progress is not None:
                 most = min(solver.max_sweeps / sweeps, meter.limit / (meter.passes or 1)) - 1
                 left = sweeps_left(run.history, solver.tol, round(most * sweeps))
@@ -254,16 +194,21 @@ class Fit:
         model = self._model(solver, state, run)
         if self.preprocessing is not None:
             meter.limit += 1
-            (distance,), (energy,), unit = squared_errors(model, self.tensor, [()])
-            model.error = relative(distance, energy).item()
-            norm = math.sqrt(energy.item()) / unit
-            model.report = replace(
-                model.report, passes=meter.passes, error_estimate=None, norm=norm
-            )
-        if checkpoint is not None and checkpoint.finished:  # so nothing has been read
-            with meter.unrecorded():
-                solver.tensor.confirm()
+            self._in_own_units(model, solver.tensor, state)
+        if checkpoint is not None:
+            checkpoint.confirm(solver.tensor)
         return model
+
+    def _in_own_units(self, model: Any, fitted: BlockedTensor, state: State) -> None:
+        """Give a model of the centred and scaled tensor its error on the data as it came."""
+        if (norm := self.norm) is not None and state.exact and not self.scale:
+            # Centring moves the data and the model alike, so their distance is already known.
+            model.error = state.error * math.sqrt(fitted.energy) / fitted.scale / (norm or 1)
+        else:
+            (distance,), (energy,), unit = squared_errors(model, self.tensor, [()])
+            model.error, norm = relative(distance, energy).item(), math.sqrt(energy.item()) / unit
+        passes = fitted.meter.passes
+        model.report = replace(model.report, passes=passes, error_estimate=None, norm=norm)
 
     def _best_model(self) -> Any:
         if self._best is None:
@@ -315,5 +260,5 @@ class Fit:
 def _algebra(problem: Any, shape: tuple[int, ...]) -> int:
     """The size of a solver's own products: its core, or the work on a long factor."""
     ranks = getattr(problem, "ranks", None) or [min(problem.rank, n) for n in shape]
-    core = math.prod(r or n for r, n in zip(ranks, shape))
+    core = math.prod(core_shape(ranks, shape))
     return max(core, *(n * r**2 // 16 for r, n in zip(ranks, shape) if r))

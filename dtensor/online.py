@@ -12,23 +12,22 @@ import numpy as np
 
 from dtensor import options
 from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
-from dtensor.io import open as open_path
+from dtensor.io import opened
 from dtensor.kernels.forms import Tucker
 from dtensor.models import Report, TuckerModel, from_form, labels_of
 from dtensor.models.encoding import decode, encode
 from dtensor.models.labels import Labels, is_labelled
 from dtensor.models.storage import pack, unpack
-from dtensor.progress import Progress, interactive
+from dtensor.progress import watching
 from dtensor.refit import on_complete_data
 from dtensor.solvers.driver import iterate
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker import growth
 from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.singleshot import Exact, Singleshot
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import Ranks, capped, compressed
 
 KIND = "stream"
-_SMALL = 2**18  # entries; such a block is read once and kept for its update
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ class OnlineTucker:
             For a wrong shape, other labels, NaN or infinity. The stream is left as it was.
         """
         began, past = time.perf_counter(), self._past
-        block = open_path(block) if isinstance(block, str | os.PathLike) else block
+        block = opened(block)
         if past and past.labels and is_labelled(block) and {*block.dims} == {*past.labels.dims}:
             block = block.transpose(*past.labels.dims)
         tensor, labels = as_blocked(block, self._memory), labels_of(block)
@@ -151,17 +150,9 @@ class OnlineTucker:
             _check_shape(past.form.shape, tensor.shape, axis)
             labels = _joined(past.labels, labels, axis)
 
-        progress = None
-        if self._progress or (self._progress is None and interactive()):
-            progress = Progress("online", 0.0 if self._progress else 1.0)
-            tensor.meter.watcher = progress.reading
-        try:
-            form, missed = on_complete_data(
-                tensor, partial(self._update, past, tensor, axis), "A stream"
-            )
-        finally:
-            if progress is not None:
-                progress.close(finished=False)
+        with watching(tensor.meter, "online", self._progress, quick=True):
+            update = partial(self._update, past, tensor, axis)
+            form, missed = on_complete_data(tensor, update, "A stream")
         norm = math.hypot(past.norm, math.sqrt(tensor.energy) / tensor.scale)
         if not (math.isfinite(norm) and np.isfinite(form.core).all()):
             raise ValueError("The block's values are too large, or too far from the stream's.")
@@ -225,7 +216,7 @@ class OnlineTucker:
         """The past before the first block, which tells what the options mean."""
         dims = labels.dims if labels else None
         ranks = options.tucker_ranks(self._rank, [np.iinfo(np.int64).max] * tensor.ndim, dims)
-        if self._settings is not None and growth.capped(ranks, tensor.shape) != ranks:
+        if self._settings is not None and capped(ranks, tensor.shape) != ranks:
             raise ValueError(
                 f'With method="singleshot" the first block, of shape {tensor.shape}, must be at '
                 f'least as large as the rank, {tuple(ranks)}. Method "auto" can start from less.'
@@ -235,7 +226,7 @@ class OnlineTucker:
 
     def _update(self, past: _Past, tensor: BlockedTensor, mode: int) -> tuple[Tucker, float]:
         """The next form, and its distance to the block joined to the last form."""
-        if tensor.size <= min(_SMALL, tensor.budget.room // 16) and not tensor.source.resident:
+        if tensor.is_small and not tensor.source.resident:
             tensor.load()
         seed = int(np.random.SeedSequence([self._seed, past.blocks]).generate_state(1)[0])
         if self._settings is None:

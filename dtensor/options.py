@@ -1,7 +1,9 @@
 """Checking what users pass, once, before any read."""
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,6 +14,35 @@ from dtensor.kernels.products import Array
 from dtensor.models.peers import unwrap
 
 _LEAST_MEMORY = 2**20
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The options that every method shares."""
+
+    center: Any
+    scale: Any
+    tol: float | None
+    max_sweeps: int | None
+    max_passes: float | None
+    seed: int
+    memory: int | str | None
+    progress: bool | None
+    callback: Callable[[Any], Any] | None
+    checkpoint: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        integer(self.seed, "seed", 0)
+        if self.tol is not None:
+            number(self.tol, "tol")
+        if self.max_sweeps is not None:
+            integer(self.max_sweeps, "max_sweeps")
+        if self.max_passes is not None:
+            number(self.max_passes, "max_passes", 1)
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(f"callback must be a function of the model, not {self.callback!r}.")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be a path or a URL, not {self.checkpoint!r}.")
 
 
 def integer(value: Any, name: str, least: int = 1) -> int:
@@ -27,6 +58,17 @@ def number(value: Any, name: str, least: float = 0.0) -> float:
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if not least <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and at least {least:g}, not {value}.")
+    return float(value)
+
+
+def choice(value: Any, name: str, choices: Any) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def share(value: Any, name: str) -> float:
+    if not 0 < number(value, name) <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value}.")
     return float(value)
 
 

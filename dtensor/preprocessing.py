@@ -1,6 +1,7 @@
 """Centring across modes and scaling within them (Bro and Smilde, 2003), without a copy."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,22 +12,25 @@ from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array
 from dtensor.models.units import Preprocessing, refuse_filling_zeros
 
-__all__ = ["Preprocessing", "prepare"]
-
 _CANCELLED = 1e-7  # a difference of sums of squares below this share of them has too few digits
 _ROUNDING = 1e-27  # squared deviations below this share of the squares are those of a constant
 
 
-def prepare(
-    tensor: BlockedTensor, center: Modes, scale: Modes
-) -> tuple[BlockedTensor, Preprocessing]:
+class Prepared(NamedTuple):
+    tensor: BlockedTensor
+    preprocessing: Preprocessing
+    norm: float | None = None
+    """Of the data as it came."""
+
+
+def prepare(tensor: BlockedTensor, center: Modes, scale: Modes) -> Prepared:
     """The lazy tensor without its mean across `center`, and with slices of `scale` of unit size.
 
     This costs one pass. Scaling costs a second where it shares a mode with centring, or where
     some slice varies far less than its mean. If it meets a gap, both tensors accept gaps.
     """
     if not center and not scale:
-        return tensor, Preprocessing()
+        return Prepared(tensor, Preprocessing())
     if center:
         refuse_filling_zeros(tensor)
     grid = tuple(m for m in range(tensor.ndim) if m not in center) if center else scale
@@ -55,13 +59,13 @@ def prepare(
             deviations = np.where(deviations > _ROUNDING * squares, deviations, 0.0)
         spread = np.sqrt(_means(deviations, slice_counts)) / unit
     preprocessing = Preprocessing(center, scale, offset, spread)
-    return preprocessing.apply(tensor), preprocessing
+    return Prepared(preprocessing.apply(tensor), preprocessing, math.sqrt(squares.sum()) / unit)
 
 
 def _moments(tile: Tile, offset: Array | None = None) -> list[Array]:
     values = tile.values
     if offset is not None:
-        values = (values - cells.spread(offset * tile.unit, tile.block)) * tile.seen
+        values = tile.masked(values - cells.spread(offset * tile.unit, tile.block))
     return [tile.seen, values, np.square(values)]
 
 

@@ -12,9 +12,10 @@ from dtensor.fitting import Fit
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.solvers.cp.als import normalized
-from dtensor.solvers.cp.updates import Penalties
+from dtensor.solvers.cp.penalties import Penalties
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.bounded import FIRST_RANK
+from dtensor.solvers.tucker.truncation import core_shape
 
 
 def tucker_problem(
@@ -26,7 +27,7 @@ def tucker_problem(
     core, factors = (None, None) if init is None else options.initial(init, tensor.shape)
     if max_error is None:
         ranks = options.tucker_ranks(rank, tensor.shape, fit.dims)
-        _require_model(tensor, [r or n for r, n in zip(ranks, tensor.shape)], ranks)
+        _require_model(tensor, core_shape(ranks, tensor.shape), ranks)
         if factors is not None:
             options.check_widths(factors, ranks)
     else:

@@ -4,9 +4,14 @@ import math
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+from dtensor.blocked import Meter
+
+_QUIET_SECONDS = 1.0
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}{postfix}]"
 
 
@@ -72,6 +77,23 @@ class Progress:
                 self._bar.n = self._bar.total
                 self._bar.set_postfix_str(self._status, refresh=False)
             self._bar.close()
+
+
+@contextmanager
+def watching(
+    meter: Meter, title: str, wanted: bool | None, quick: bool
+) -> Iterator[Progress | None]:
+    """A bar for a meter's passes. If the job may be `quick`, it waits unless `wanted`."""
+    if not (wanted or (wanted is None and interactive())):
+        yield None
+        return
+    progress, finished = Progress(title, _QUIET_SECONDS if quick and not wanted else 0), False
+    meter.watcher = progress.reading
+    try:
+        yield progress
+        finished = True
+    finally:
+        progress.close(finished)
 
 
 def sweeps_left(history: list[float], tol: float, most: int) -> int | None:

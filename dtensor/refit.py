@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, Rescaled, serial_blas
+from dtensor.blocked import BlockedTensor, serial_blas
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Report, TuckerModel, labels_of
@@ -20,14 +20,12 @@ def on_complete_data(tensor: BlockedTensor, job: Callable[[], T], name: str) -> 
     """Run a job that reads `tensor` and cannot handle gaps; again, if a read rescales it."""
     if tensor.has_gaps:
         raise ValueError(f"{name} needs complete data, but the tensor has missing entries.")
+
+    def refuse(gap: GapFound) -> None:
+        raise ValueError(f"{name} needs complete data. {gap}") from None
+
     with serial_blas():
-        while True:
-            try:
-                return job()
-            except Rescaled:
-                continue
-            except GapFound as gap:
-                raise ValueError(f"{name} needs complete data. {gap}") from None
+        return tensor.attempt(job, refuse)
 
 
 def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:

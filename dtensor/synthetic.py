@@ -12,6 +12,7 @@ import numpy as np
 from dask.base import tokenize
 from numpy.typing import DTypeLike
 
+from dtensor import options
 from dtensor.kernels.forms import Form, Kruskal, Tucker
 from dtensor.kernels.products import Array, Box
 
@@ -65,7 +66,7 @@ def tucker(
     ((300, 200, 100), (5, 4, 3))
     """
     shape = _checked_shape(shape)
-    ranks = _checked_ranks(rank, shape)
+    ranks = [r or n for r, n in zip(options.tucker_ranks(rank, shape, None), shape)]
     core = _generator(seed, _CORE).standard_normal(ranks)
     core *= math.sqrt(math.prod(shape)) / np.linalg.norm(core)
     factors = [
@@ -115,7 +116,7 @@ def cp(
     >>> round(float(factors[0][:, 0] @ factors[0][:, 1]), 6)
     0.9
     """
-    shape, rank = _checked_shape(shape), _count("rank", rank)
+    shape, rank = _checked_shape(shape), options.integer(rank, "rank")
     cosines = None
     if collinearity is not None:
         if bumps is not None:
@@ -249,24 +250,7 @@ def _mixed_rows(draw: _Rows, mix: Array, rows: slice) -> Array:
     return draw(rows) @ mix
 
 
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}.")
-    return int(value)
-
-
 def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     if np.ndim(shape) != 1 or len(shape) < 2:
         raise ValueError(f"shape needs two or more sizes, got {shape}.")
-    return tuple(_count(f"The size of mode {mode}", n) for mode, n in enumerate(shape))
-
-
-def _checked_ranks(rank: Any, shape: tuple[int, ...]) -> list[int]:
-    if np.ndim(rank) == 0:
-        return [min(_count("rank", rank), n) for n in shape]
-    ranks = [_count(f"The rank of mode {mode}", r) for mode, r in enumerate(rank)]
-    if len(ranks) != len(shape) or any(r > n for r, n in zip(ranks, shape)):
-        raise ValueError(f"{rank=} needs one entry per mode of {shape}, none above its size.")
-    return ranks
+    return tuple(options.integer(n, f"The size of mode {mode}") for mode, n in enumerate(shape))

@@ -35,6 +35,12 @@ def check_all_questions(source, x, memory=None, seed=0):
             fibres = oracles.unfolding(x, mode)
             assert_allclose(tensor.gram(mode), fibres @ fibres.T, **close)
 
+    for mode in () if tensor.is_sparse else range(x.ndim):
+        rows = rng.normal(size=[2 if m == mode else n for m, n in enumerate(x.shape)])
+        image, view = tensor.power_step(mode, rows)
+        expected = oracles.unfolding(x, mode) @ oracles.unfolding(rows, mode).T
+        assert_allclose(image, expected, **close)
+        assert_allclose(view, oracles.mode_product(x, expected.T, mode), 1e-7, 1e-9 * x.size)
     columns = [rng.normal(size=(n, 3)) for n in x.shape]
     for kept, product in zip(keeps[1:], tensor.mttkrp(columns, keeps[1:])):
         assert_allclose(product, oracles.mttkrp(x, columns, kept), **close)
@@ -81,6 +87,15 @@ def test_large_arrays_in_any_layout(layout):
     x = layout(np.random.default_rng(0).random((130, 200, 182)))
     x.flags.writeable = False
     check_all_questions(x, x)
+
+
+def test_chunks_that_are_views_of_one_array_are_joined_only_where_they_lie():
+    x = np.random.default_rng(0).normal(size=(12, 10, 8))
+    lazy = da.from_array(x, 4)
+    check_all_questions(lazy.blocks[[1, 0, 2]].persist(), x[np.r_[4:8, :4, 8:12]])
+    check_all_questions(lazy[::-1, :, ::2].persist(), x[::-1, :, ::2])
+    check_all_questions(lazy.T.persist(), x.T)
+    check_all_questions(da.from_array(x, (1, 10, 8)).transpose(1, 2, 0), x.transpose(1, 2, 0))
 
 
 def test_lazy_expressions():

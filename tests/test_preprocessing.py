@@ -6,7 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import Counted, dense, random_chunks
+from oracles import Counted, dense, low_rank, random_chunks
 
 import dtensor as dt
 from dtensor import coverage
@@ -45,7 +45,7 @@ def sample(gaps=0.0, seed=0, shape=SHAPE):
 def test_prepare_matches_the_definition_in_few_passes(center, scale, gaps):
     x = sample(gaps)
     source = Counted(x, random_chunks(SHAPE, np.random.default_rng(len(center + scale))))
-    tensor, _ = prepare(as_blocked(source.dask), center, scale)
+    tensor, _, _ = prepare(as_blocked(source.dask), center, scale)
     assert source.passes == tensor.meter.passes == 1 + bool(set(center) & set(scale))
     assert tensor.has_gaps == bool(gaps)
     assert_allclose(values(tensor), np.nan_to_num(naive(x, center, scale)), atol=1e-12)
@@ -53,14 +53,14 @@ def test_prepare_matches_the_definition_in_few_passes(center, scale, gaps):
 
 @pytest.mark.parametrize("unit", [1e-200, 1e200])
 def test_units_do_not_matter(unit):
-    tensor, _ = prepare(as_blocked(sample(0.1) * unit), (0,), (1,))
+    tensor, _, _ = prepare(as_blocked(sample(0.1) * unit), (0,), (1,))
     assert_allclose(values(tensor), np.nan_to_num(naive(sample(0.1), (0,), (1,))), atol=1e-12)
 
 
 @pytest.mark.parametrize(("dtype", "mean"), [("f4", 1e6), ("f8", 1e10)])
 def test_a_large_mean_costs_no_accuracy(dtype, mean):
     x = (sample() + mean).astype(dtype)
-    tensor, _ = prepare(as_blocked(x), (0,), (1,))
+    tensor, _, _ = prepare(as_blocked(x), (0,), (1,))
     assert tensor.dtype == dtype
     assert_allclose(values(tensor), naive(x.astype("f8") - mean, (0,), (1,)), atol=1e-5)
 
@@ -68,7 +68,7 @@ def test_a_large_mean_costs_no_accuracy(dtype, mean):
 def test_a_constant_slice_is_restored_by_any_factors():
     x = sample(shape=(3000, 4, 3))
     x[:, 2] = 0.1
-    tensor, units = prepare(as_blocked(x), (0,), (1,))
+    tensor, units, _ = prepare(as_blocked(x), (0,), (1,))
     assert not values(tensor)[:, 2].any()
     model = dt.CPModel([1.0], [np.ones((n, 1)) for n in x.shape], preprocessing=units)
     assert_array_equal(model[:, 2], x[:, 2])
@@ -78,9 +78,9 @@ def test_sparse_tensors_are_scaled_and_only_observed_ones_centred():
     sparse = pytest.importorskip("sparse")
     x = sample(0.5)
     zeros, gaps = sparse.COO(np.nan_to_num(x)), sparse.COO.from_numpy(x, fill_value=np.nan)
-    scaled, _ = prepare(as_blocked(zeros), (), (1,))
+    scaled, _, _ = prepare(as_blocked(zeros), (), (1,))
     assert_allclose(values(scaled), naive(np.nan_to_num(x), (), (1,)))
-    centred, _ = prepare(as_blocked(gaps), (0, 2), (1,))
+    centred, _, _ = prepare(as_blocked(gaps), (0, 2), (1,))
     assert_allclose(values(centred), np.nan_to_num(naive(x, (0, 2), (1,))))
     with pytest.raises(ValueError, match="would make this sparse tensor dense"):
         prepare(as_blocked(zeros), (0,), ())
@@ -141,7 +141,7 @@ def dressed(request):
         "tucker": Tucker(rng.normal(size=(2, 2, 2)), factors),
         "uncompressed": Tucker(rng.normal(size=(2, 7, 2)), [factors[0], None, factors[2]]),
     }[request.param]
-    _, units = prepare(as_blocked(sample()), (0,), (1,))
+    _, units, _ = prepare(as_blocked(sample()), (0,), (1,))
     masks = rng.random((1, 7, 6)) < 0.2, (np.arange(9) == 4).reshape(9, 1, 1)
     context = {"preprocessing": units, "unobserved": masks, "nonnegative": (2,)}
     model = from_form(
@@ -192,3 +192,16 @@ def test_all_of_it_is_saved_and_reconstructed_by_the_command(dressed, tmp_path):
     assert main(["reconstruct", f"{tmp_path}/m", "--fill", "-qo", f"{tmp_path}/full.npy"]) == 0
     assert_allclose(dt.open(tmp_path / "holed.zarr"), holed)
     assert_allclose(np.load(tmp_path / "full.npy"), full)
+
+
+@pytest.mark.parametrize("gaps", [0.0, 0.2])
+@pytest.mark.parametrize("call", [dt.tucker, dt.cp])
+def test_centring_alone_needs_no_pass_for_the_error(call, gaps):
+    x = 5 + low_rank((72, 66, 60), (2, 2, 2), noise=0.1)
+    x[np.random.default_rng(0).random(x.shape) < gaps] = np.nan
+    source, seen = Counted(x, 24), []
+    model = call(source.dask, 2, center=0, callback=lambda _: seen.append(source.passes))
+    assert source.passes == seen[-1] == pytest.approx(model.report.passes)
+    norm = np.sqrt(np.nansum(x**2))
+    assert model.error == pytest.approx(np.sqrt(np.nansum((x - model.to_numpy()) ** 2)) / norm)
+    assert model.report.norm == pytest.approx(norm)

@@ -106,8 +106,8 @@ def test_noise_needs_no_second_block():
     [
         (synthetic.tucker, {"shape": (5,)}, "two or more"),
         (synthetic.tucker, {"shape": (5, 0)}, "mode 1"),
-        (synthetic.tucker, {"rank": (2, 2)}, "one entry per mode"),
-        (synthetic.tucker, {"rank": (2, 2, 9)}, "above its size"),
+        (synthetic.tucker, {"rank": (2, 2)}, "one per mode"),
+        (synthetic.tucker, {"rank": (2, 2, 9)}, "only 3 entries"),
         (synthetic.tucker, {"noise": np.nan}, "noise"),
         (synthetic.tucker, {"dtype": int}, "float32 or float64"),
         (synthetic.cp, {"rank": 2.0}, "integer"),

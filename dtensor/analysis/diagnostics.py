@@ -11,6 +11,7 @@ from dtensor.analysis.holdout import Holdout, held_in
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
+from dtensor.kernels import cells
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, Box, energy
@@ -158,14 +159,13 @@ def _evidence(
     kernels: DenseBlock | SparseBlock
     for model, inverse in zip(models, inverses):
         model = model.times(tile.unit)
-        fitted = block.evaluate(model) if isinstance(block, Entries) else model.dense()
+        fitted = cells.evaluate(model, block)
         residual = tile.values - fitted
         if isinstance(block, Entries):
             data = residual if block.absent_missing else tile.values
             kernels = SparseBlock(block._replace(data=data), reading)
         else:
-            residual *= tile.seen
-            kernels = DenseBlock(residual, reading)
+            kernels = DenseBlock(tile.masked(residual), reading)
         misses.append(residual[places])
         sums.append([energy(residual), energy(misses[-1]), energy(fitted)])
         cores += kernels.project(inverse, [()], [None])

@@ -1,6 +1,5 @@
 """Choosing the rank of a CP model."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,16 +13,15 @@ from dtensor.analysis.holdout import Holdout
 from dtensor.analysis.trials import trials
 from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
 from dtensor.blocked.totals import Tile, totals
-from dtensor.io import open as open_path
+from dtensor.io import opened
 from dtensor.kernels.products import Array
 from dtensor.models import from_form, labels_of
 from dtensor.models.summary import table
 from dtensor.preprocessing import prepare
 from dtensor.progress import interactive
-from dtensor.solvers.cp.updates import Penalties
+from dtensor.solvers.cp.penalties import Penalties
 from dtensor.solvers.problem import CpProblem
 
-_SMALL = 2**18  # entries; such a tensor is read once and kept
 _PASSES, _FREE_PASSES = 3, 10  # of compression
 _STANDARD_ERRORS, _LEAST_GAIN = 2.0, 1e-3
 _CONSISTENT, _AGREED = 80.0, 0.95
@@ -141,7 +139,7 @@ def select_rank(
     starts, seed = options.integer(starts, "starts", 2), options.integer(seed, "seed", 0)
     if holdout is not None and not 0 < options.number(holdout, "holdout") <= 0.5:
         raise ValueError(f"holdout must be above 0 and at most 0.5, not {holdout}.")
-    x = open_path(x) if isinstance(x, str | os.PathLike) else x
+    x = opened(x)
     labels, budget = labels_of(x), options.memory_bytes(memory)
     tensor = as_blocked(x, budget)
     meter, dtype, tensor.name = tensor.meter, tensor.dtype, "select_rank"
@@ -159,10 +157,10 @@ def select_rank(
     meter.watcher = lambda passes: bar.set_postfix_str(f"{passes:.1f} passes", bar.n == 0)
     forms, agreement = [], []
     with serial_blas(), bar:
-        small = not tensor.is_sparse and tensor.size <= min(_SMALL, tensor.budget.room // 16)
+        small = not tensor.is_sparse and tensor.is_small
         if small:
             tensor = as_blocked(_loaded(tensor), budget)
-        _, units = prepare(held.hidden(tensor), center, scale)
+        units = prepare(held.hidden(tensor), center, scale).preprocessing
         if center or scale:
             tensor = units.apply(tensor)
         trial = trials(tensor, held, problem, _FREE_PASSES if small else _PASSES)

@@ -5,20 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, Rescaled, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
 from dtensor.io import as_array, as_dask
-from dtensor.kernels.forms import Form, Kruskal, Tucker
-from dtensor.kernels.products import Array, expand, inner_along, without
-from dtensor.kernels.reading import GapFound
+from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
 from dtensor.models import Model, Preprocessing, labels_of
 from dtensor.models.indexing import take
 from dtensor.models.labels import is_labelled
 from dtensor.models.misfit import in_double
 from dtensor.models.units import hide
 from dtensor.preprocessing import prepare
-from dtensor.solvers.cp.updates import solve_rows
+from dtensor.solvers.rows import solve_rows
 
 
 def transform(model: Model, new: Any, mode: int) -> Any:
@@ -91,7 +90,7 @@ def _design(form: Form, mode: int, tensor: BlockedTensor) -> Form:
         count = math.prod(others)
         tensor.budget.require(8 * count**2, "the equations of a core slice", "compress that mode")
         head = np.moveaxis(np.eye(count).reshape(count, *others), 0, mode)
-    rank = len(head) if isinstance(form, Kruskal) else head.shape[mode]
+    rank = type(form)(head, factors).rank(mode)
     factors[mode] = np.broadcast_to(0.0, (tensor.shape[mode], rank))
     return type(form)(head, factors)
 
@@ -112,7 +111,7 @@ def _as_fitted(
     scale = units.scaled if mode in units.scaled else ()
     if units.centered and not center:
         tensor = Preprocessing(offset=matched(units.offset)).apply(tensor)
-    tensor, _ = prepare(tensor, center, scale)
+    tensor = prepare(tensor, center, scale).tensor
     if units.scaled and not scale:
         tensor = Preprocessing(scale=matched(units.scale)).apply(tensor)
     return tensor
@@ -121,7 +120,10 @@ def _as_fitted(
 def _equations(tensor: BlockedTensor, form: Form, mode: int) -> tuple[Array, Array, float]:
     """One Gram matrix or one per row, the right sides, and the unit that the data was read in."""
     count, rank = np.asarray(form.factors[mode]).shape
-    if not tensor.is_sparse and 8 * count * rank**2 <= tensor.budget.room / 8:
+    if (
+        not (tensor.is_sparse or tensor.source.local)
+        and 8 * count * rank**2 <= tensor.budget.room / 8
+    ):
         # There is room for a matrix per row, so a late gap need not cost a second pass.
         shapes = (count, rank), (count, rank * (rank + 1) // 2), (count, 1)
         outputs = [Output(shape, (mode, None)) for shape in shapes]
@@ -130,24 +132,19 @@ def _equations(tensor: BlockedTensor, form: Form, mode: int) -> tuple[Array, Arr
         )
         if not gaps.any():
             return _gram(form, mode), rhs, unit
-        grams = np.empty((count, rank, rank))
-        i, j = np.triu_indices(rank)
-        grams[:, i, j] = grams[:, j, i] = triangles
-        return grams, rhs, unit
-    while True:
-        try:
-            if tensor.has_gaps:
-                return *tensor.row_equations(form, mode), tensor.scale
-            return _gram(form, mode), _rhs(tensor.views, tensor.mttkrp, form, mode), tensor.scale
-        except GapFound:
-            tensor.accept_gaps()
-        except Rescaled:
-            continue
+        return symmetric(triangles), rhs, unit
+
+    def ask() -> tuple[Array, Array, float]:
+        if tensor.has_gaps:
+            return *tensor.row_equations(form, mode), tensor.scale
+        return _gram(form, mode), _rhs(tensor.views, tensor.mttkrp, form, mode), tensor.scale
+
+    return tensor.attempt(ask)
 
 
 def _tile_equations(tile: Tile, form: Form, mode: int) -> list[Array]:
     block, count = tile.kernels, tile.block.shape[mode]
-    if not tile.seen.all():
+    if not tile.complete:
         return [*block.rows(form, mode), np.ones((count, 1))]
     gram = _gram(form, mode)
     triangles = np.tile(gram[np.triu_indices(len(gram))], (count, 1))
@@ -155,7 +152,7 @@ def _tile_equations(tile: Tile, form: Form, mode: int) -> list[Array]:
 
 
 def _gram(form: Form, mode: int) -> Array:
-    grams = [None if f is None else f.T @ f for f in without(form.factors, mode)]
+    grams = gram_matrices(without(form.factors, mode))
     if isinstance(form, Tucker):
         return inner_along(expand(form.core, grams), form.core, mode)
     return math.prod((g for g in grams if g is not None), start=np.outer(form[0], form[0]))

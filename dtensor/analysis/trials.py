@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from dtensor.analysis.holdout import Holdout
-from dtensor.blocked import BlockedTensor, Rescaled
+from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import Array, energy, unfold
 from dtensor.kernels.reading import GapFound
@@ -46,21 +47,24 @@ def _compress(
     tensor: BlockedTensor, held: Holdout, ranks: list[int], spare: int, seed: int, passes: int
 ) -> tuple[BlockedTensor, State]:
     """Each pass sees, at the held-out places, what the pass before predicts there."""
-    training, state, number = held.replaced(tensor, 0.0), None, 0
-    while True:
-        try:
-            state = SubspaceIteration(training, ranks, seed, spare=spare).sweep(state, number)
-        except Rescaled:
-            state = None
-            continue
-        number += 1
-        if number == passes:
-            return training, state
+    training, state = held.replaced(tensor, 0.0), None
+
+    def sweep(number: int) -> State:
+        return SubspaceIteration(training, ranks, seed, spare=spare).sweep(state, number)
+
+    state = training.attempt(partial(sweep, 0), _raise)
+    for number in range(1, passes):
         scale, fill = training.scale, _prediction(state.form, held)
         if number == 1:  # the zeros shrank the model
             fill /= 1 - held.share
         training = held.replaced(tensor, fill / scale)
-        training.scale = scale
+        training.scale, training.checks_range = scale, False
+        state = sweep(number)
+    return training, state
+
+
+def _raise(gap: GapFound) -> None:
+    raise gap
 
 
 def _prediction(model: Tucker, held: Holdout) -> Array:
@@ -101,14 +105,14 @@ def _on_data(training: BlockedTensor, held: Holdout) -> Trial:
     thinning = 1.0 if training.has_gaps else 1 - held.share
 
     def trial(problem: CpProblem, number: int) -> tuple[Kruskal, float]:
-        start = numbered_start(training, problem, number)
-        solver = Als(training, start, problem.seed, problem.penalties, extrapolate=True)
-        try:
-            state = iterate(
+        def fit() -> State:
+            start = numbered_start(training, problem, number)
+            solver = Als(training, start, problem.seed, problem.penalties, extrapolate=True)
+            return iterate(
                 solver if number else AlternatingCp(training, problem), 10 * _TOL, _SWEEPS
             )
-        except Rescaled:
-            return trial(problem, number)
+
+        state = training.attempt(fit)
         return state.form.times(np.float64(1) / training.scale / thinning), state.error
 
     return trial

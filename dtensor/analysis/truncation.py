@@ -9,9 +9,10 @@ import numpy as np
 
 from dtensor import options
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, energy, expand, unfold
+from dtensor.kernels.products import Array, energy, unfold
 from dtensor.models import Report, TuckerModel, from_form
 from dtensor.models.misfit import in_double
+from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.truncation import (
     best_rotations,
     corner,
@@ -25,11 +26,9 @@ _TOL = 1e-4  # of the energy that truncation drops
 
 def _orthonormal(model: TuckerModel) -> tuple[Tucker, float]:
     """The model with orthonormal factors and a core whose peak is 1, and what was divided out."""
-    core, factors = in_double(model.form)
-    parts = [(None, None) if f is None else np.linalg.qr(f) for f in factors]
-    core = expand(core, [r for _, r in parts])
+    core, factors = orthonormalized(in_double(model.form))
     size = float(np.abs(core).max()) or 1.0
-    return Tucker(core / size, [q for q, _ in parts]), size
+    return Tucker(core / size, factors), size
 
 
 def spectra(model: TuckerModel) -> list[Array]:

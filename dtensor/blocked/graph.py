@@ -17,7 +17,8 @@ from dask.system import CPU_COUNT
 from dask.task_spec import List, Task, TaskRef
 
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import Job, Share, answer, arrays_in, merge, share_bytes, volume
+from dtensor.blocked.tasks import Job, Share, answer, arrays_in, merge, share_bytes
+from dtensor.kernels.products import volume
 
 _FAN_IN = 8
 _MOST_RESULTS = 64  # that the client receives from one graph
@@ -28,6 +29,9 @@ _GRAPH_BYTES = 6 * 10**6  # of arguments in one graph; distributed warns from 10
 _TASK_BYTES = 400  # a pickled task, apart from its arrays
 _HEAVY_SHARE = 2**20  # bytes; lighter ones cost less to send than to merge
 _INTERPRETER = 200 * 10**6  # a worker's memory once it has imported everything
+
+
+Lay = Callable[[Share], Share]
 
 
 class Load(NamedTuple):
@@ -88,13 +92,20 @@ class Scheduler:
         return max(0.7 * self.memory_limit - _INTERPRETER, 0.1 * self.memory_limit)
 
     def run(
-        self, jobs: Iterable[Job], label: str, load: Load, advance: Callable[[int], None]
+        self,
+        jobs: Iterable[Job],
+        label: str,
+        load: Load,
+        advance: Callable[[int], None],
+        lay: Lay | None = None,
     ) -> Generator[tuple[Share, int], None, None]:
         """Sums of consecutive jobs' shares, with their number. `advance` is told of entries read.
 
+        Where tasks run in this process, each passes its share through `lay`.
         Closing the generator withdraws all that it has sent to a cluster.
         """
-        graphs = (self._graph(part, label, load.tiles) for part in self._parts(jobs, load))
+        lay = lay if self._get is dask.threaded.get else None
+        graphs = (self._graph(part, label, load.tiles, lay) for part in self._parts(jobs, load))
         if self.client is not None:
             yield from self._on_cluster(graphs, label, advance)
         else:
@@ -136,7 +147,7 @@ class Scheduler:
         if part:
             yield part
 
-    def _graph(self, jobs: list[Job], label: str, tiles: int) -> _Graph:
+    def _graph(self, jobs: list[Job], label: str, tiles: int, lay: Lay | None) -> _Graph:
         token = uuid.uuid4().hex  # a scheduler answers a reused key with its old value
         tasks: dict[Any, Any] = {}
         level: dict[Any, list[Job]] = {}
@@ -148,6 +159,7 @@ class Scheduler:
             key: Any = (f"{label}-{token}", len(tasks))
             # Nested tasks run in turn, so a batch holds one tile at a time.
             nested = [Task(key, answer, self.source.read(job.box), job) for job in batch]
+            nested = [Task(key, lay, task) for task in nested] if lay else nested
             tasks[key] = nested[0] if len(batch) == 1 else Task(key, merge, List(*nested))
             level[key] = batch
         while self.client is not None and self._worth_merging(list(level.values())):

@@ -1,6 +1,7 @@
 """One pass: a question put to every tile, and the shares summed into its answer."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import Job, Place, Share, answer
 from dtensor.blocked.threads import serial_blas
-from dtensor.kernels.products import Box
+from dtensor.kernels.products import Array, Box
 from dtensor.kernels.reading import Reading
 
 
@@ -97,33 +98,61 @@ def ask_tiles(
         Job(box, question.kernel, question.arguments(box), where, reading)
         for box, where in zip(tally.boxes[tally.done :], places[tally.done :])
     )
-    # Only sums need float64; blocks that are merely laid side by side keep their precision.
-    dtypes = [reading.dtype if len(set(p)) == len(p) else np.float64 for p in zip(*places)]
-    arrays, filled = tally.arrays, {place for where in places[: tally.done] for place in where}
-
-    def add(share: Share) -> None:
-        for place, block in share.blocks.items():
-            number, bounds = place
-            if number not in arrays:
-                arrays[number] = np.empty_like(block, dtypes[number], shape=outputs[number].shape)
-                if added is not None:  # it may be saved before it is filled
-                    arrays[number].fill(0)
-            index: Any = (*(slice(*b) for b in bounds), ...)
-            target = arrays[number][index]
-            if place in filled:
-                target += block
-            else:
-                target[...] = block
-                filled.add(place)
-        tally.energy, tally.peak = tally.energy + share.energy, max(tally.peak, share.peak)
-
-    shares = scheduler.run(jobs, label, load, advance)
+    total = _Total(tally, outputs, places, reading.dtype, saved=added is not None)
+    shares = scheduler.run(jobs, label, load, advance, None if added else total.lay)
     with serial_blas(), np.errstate(all="ignore"), closing(shares):
         for share, count in shares:
-            tally.sound = False
-            add(share)
-            tally.done += count
-            tally.sound = True
+            total.add(share, count)
             del share
             if added is not None:
                 added()
+
+
+class _Total:
+    """Puts the tiles' shares into a tally's arrays."""
+
+    def __init__(
+        self,
+        tally: Tally,
+        outputs: list[Output],
+        places: list[list[Place]],
+        dtype: np.dtype,
+        saved: bool,
+    ) -> None:
+        """If `saved`, the arrays may be written to a checkpoint before they are filled."""
+        self.tally, self.outputs, self.dtype, self.saved = tally, outputs, dtype, saved
+        self.summed = [len(set(each)) < len(each) for each in zip(*places)]
+        self.filled = {place for where in places[: tally.done] for place in where}
+        self.allocating = threading.Lock()
+
+    def lay(self, share: Share) -> Share:
+        """Put in the blocks that no other tile adds to, from any thread. Returns the rest."""
+        for place in [place for place in share.blocks if not self.summed[place[0]]]:
+            self._put(place, share.blocks.pop(place))
+        return share
+
+    def add(self, share: Share, count: int) -> None:
+        """Add the sum of the next `count` tiles' shares."""
+        tally = self.tally
+        tally.sound = False
+        for place, block in share.blocks.items():
+            self._put(place, block)
+        tally.energy, tally.peak = tally.energy + share.energy, max(tally.peak, share.peak)
+        tally.done += count
+        tally.sound = True
+
+    def _put(self, place: Place, block: Array) -> None:
+        (number, bounds), arrays = place, self.tally.arrays
+        with self.allocating:
+            if number not in arrays:
+                # Only sums need float64; blocks that are laid side by side keep their precision.
+                dtype = np.float64 if self.summed[number] else self.dtype
+                arrays[number] = np.empty_like(block, dtype, shape=self.outputs[number].shape)
+                if self.saved:
+                    arrays[number].fill(0)
+        index: Any = (*(slice(*b) for b in bounds), ...)
+        if place in self.filled:
+            arrays[number][index] += block
+        else:
+            arrays[number][index] = block
+            self.filled.add(place)

@@ -132,6 +132,22 @@ class Gram(Question):
         return [Output((shape[self.whole[0]],) * 2, (None, None))]
 
 
+class PowerStep(Question):
+    kernel = "power_step"
+
+    def __init__(self, mode: int, rows: Array) -> None:
+        super().__init__()
+        self.mode, self.rows = mode, rows
+        self.whole = tuple(m for m in range(rows.ndim) if m != mode)
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        return self.mode, self.rows
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        image = Output((shape[self.mode], self.rows.shape[self.mode]), (self.mode, None))
+        return [image, Output(self.rows.shape, (None,) * len(shape))]
+
+
 class Residual(Question):
     kernel = "residual"
 
@@ -156,7 +172,7 @@ class RowEquations(Residual):
     def __init__(self, form: Form, mode: int) -> None:
         super().__init__(form)
         self.mode = mode
-        self.rank = form.core.shape[mode] if isinstance(form, Tucker) else len(form.weights)
+        self.rank = form.rank(mode)
         self.summed = tuple(m for m in range(len(self.factors)) if m != mode)
 
     def arguments(self, box: Box | None) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Choosing a few fibres that are cheap to read."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from dtensor.blocked.questions import Fibres
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tiling import tiles
-from dtensor.kernels.products import Box
+from dtensor.kernels.products import Array, Box
 
 MOST_SHARE = 0.25
 _USUAL_SHARE = 1 / 16
+_MOST_PENCILS = 16  # that a sample needs; it reads up to four times as many
 _RUN = 8  # neighbours in memory come with the same cache line
 
 
@@ -28,8 +30,21 @@ def can_sample(source: Source, mode: int) -> bool:
         return False
     if source.resident:
         return source.size / source.shape[mode] >= 1 / MOST_SHARE
-    largest = [np.diff(e).max() / e[-1] for m, e in enumerate(source.edges) if m != mode]
-    return bool(math.prod(largest) <= MOST_SHARE)
+    return _largest_pencil(source.edges, mode) <= MOST_SHARE
+
+
+def _largest_pencil(edges: Sequence[Array], mode: int) -> float:
+    """The share of the data in the largest row of chunks along `mode`."""
+    return float(math.prod(np.diff(e).max() / e[-1] for m, e in enumerate(edges) if m != mode))
+
+
+def _coarsened(source: Source, mode: int, share: float) -> list[Array]:
+    """A grid of whole chunks, of which few rows hold `share` of the fibres. Each row is a task."""
+    edges = list(source.edges)
+    for m in (m for m in reversed(source.axes) if m != mode):
+        while len(edges[m]) > 2 and _largest_pencil(edges, mode) < share / _MOST_PENCILS:
+            edges[m] = np.append(edges[m][:-1:2], edges[m][-1])
+    return edges
 
 
 def choose_fibres(
@@ -52,7 +67,8 @@ def choose_fibres(
         ]
         return Sample(Fibres(mode, {(): index}), None, len(index[0]) / total)
 
-    grid = [len(source.edges[m]) - 1 for m in others]
+    edges = _coarsened(source, mode, count / total)
+    grid = [len(edges[m]) - 1 for m in others]
     available = math.prod(grid)
     needed = math.ceil(count * available / total)
     wanted = max(needed, min(int(available * _USUAL_SHARE), 4 * needed), 1)
@@ -61,7 +77,7 @@ def choose_fibres(
     along = [box[mode] for box in tiles(source, cuts)]
     pencils, boxes, read = {}, [], 0
     for cell in zip(*np.unravel_index(_spread(available, wanted, rng), grid)):
-        rows = [slice(*source.edges[m][i : i + 2].tolist()) for m, i in zip(others, cell)]
+        rows = [slice(*edges[m][i : i + 2].tolist()) for m, i in zip(others, cell)]
         sizes = [r.stop - r.start for r in rows]
         if read + math.prod(sizes) > total * MOST_SHARE:
             continue

@@ -11,9 +11,8 @@ from dtensor.blocked.budget import Budget
 from dtensor.blocked.graph import Load, Scheduler
 from dtensor.blocked.questions import Question
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import volume
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.products import Box
+from dtensor.kernels.products import Box, volume
 
 
 class Tiling(NamedTuple):
@@ -29,8 +28,14 @@ class Tiling(NamedTuple):
 def plan(
     source: Source, budget: Budget, scheduler: Scheduler, question: Question, gaps: bool
 ) -> Tiling:
-    even = max(source.nbytes // (2 * scheduler.threads * scheduler.workers), 2**21)
-    nbytes = min(_here(budget, scheduler).tile(scheduler.threads), even + even // 16)
+    threads, most = (
+        scheduler.threads * scheduler.workers,
+        _here(budget, scheduler).tile(scheduler.threads),
+    )
+    # Each thread gets equally many tiles, so that none idles at the end.
+    rounds = max(2, math.ceil(source.nbytes / threads / (most - most // 16)))
+    even = max(source.nbytes // (rounds * threads), 2**21)
+    nbytes = min(most, even + even // 16)
     if gaps:  # such a block is copied, with zeros in the gaps
         nbytes = min(nbytes // 4, 2**21 * source.dtype.itemsize)
     widths = [0 if f is None else f.shape[1] for f in question.factors] or [0] * len(source.shape)

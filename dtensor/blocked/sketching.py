@@ -15,7 +15,7 @@ from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tensor import BlockedTensor
 from dtensor.kernels import sketches
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.products import Array, Box, volume
 from dtensor.kernels.sketches import Index
 
 _GATHER = 2**18  # entries in memory that are worth a task of their own
@@ -79,12 +79,12 @@ def sampled_mttkrp(tensor: BlockedTensor, mode: int, index: Index, rows: Array) 
     boxes = []
     for across, members, local in _groups(edges, index):
         pencils[_corner(across)] = local, rows[members]
-        nbytes = _volume(across) * tensor.shape[mode] * source.dtype.itemsize
+        nbytes = volume(across) * tensor.shape[mode] * source.dtype.itemsize
         cuts = [1] * tensor.ndim
         cuts[mode] = math.ceil(nbytes / _tile_bytes(tensor))
         boxes += [(*across[:mode], b[mode], *across[mode:]) for b in tiling.tiles(source, cuts)]
     question = _Sampled(mode, rows.shape[1], pencils)
-    return _ask(tensor, question, boxes, sum(map(_volume, boxes)))
+    return _ask(tensor, question, boxes, sum(map(volume, boxes)))
 
 
 def _from_memory(tensor: BlockedTensor, mode: int, index: Index, rows: Array) -> Array:
@@ -121,7 +121,7 @@ def entries(tensor: BlockedTensor, index: Index, sparing: bool) -> Array:
     boxes, members, local = zip(*_groups(edges, index))
     question = _Entries(dict(zip(map(_corner, boxes), local)))
     values = np.empty(len(index[0]))
-    values[np.concatenate(members)] = _ask(tensor, question, list(boxes), sum(map(_volume, boxes)))
+    values[np.concatenate(members)] = _ask(tensor, question, list(boxes), sum(map(volume, boxes)))
     return values
 
 
@@ -136,10 +136,6 @@ def _ask(
 
 def _tile_bytes(tensor: BlockedTensor) -> int:
     return min(2**24, tensor.budget.room // 16)
-
-
-def _volume(box: Box) -> int:
-    return math.prod(rows.stop - rows.start for rows in box)
 
 
 def _corner(box: Box | None) -> tuple[int, ...]:

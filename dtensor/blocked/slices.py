@@ -44,7 +44,7 @@ class Slices:
         question, tensor, mode = Projection(factors, [()], [None]), self.tensor, self.mode
         boxes = [
             (*tile[:mode], slice(low, high), *tile[mode + 1 :])
-            for tile in tensor._tiles(question, Scheduler(tensor.source))
+            for tile in tensor.tiles(question, Scheduler(tensor.source))
             for run in self.runs
             if (low := max(run.start, tile[mode].start)) < (high := min(run.stop, tile[mode].stop))
         ]

@@ -13,8 +13,9 @@ from dask.core import flatten
 from dask.optimization import cull
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
+from dtensor.blocked.joining import join
 from dtensor.io import Stored, as_array
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.products import Array, Box, storage_axes
 from dtensor.kernels.sparse import Entries
 
 _OWN_TASKS = 16  # that one chunk may need, if it shares none with others
@@ -98,7 +99,7 @@ class InMemory(Source):
 
     @property
     def axes(self) -> Sequence[int]:
-        return sorted(range(len(self.shape)), key=lambda mode: -abs(self.array.strides[mode]))
+        return storage_axes(self.array.strides)
 
     def read(self, box: Box) -> Any:
         return self.array[box]
@@ -181,6 +182,8 @@ class InGraph(Source):
     @cached_property
     def _optimized(self) -> Any:
         x = self.array
+        if len(getattr(x.__dask_graph__(), "layers", ())) == 1:  # there is nothing to fuse
+            return x
         return x.optimize() if hasattr(x, "optimize") else dask.optimize(x)[0]
 
     @cached_property
@@ -230,32 +233,16 @@ class InGraph(Source):
         if len(chunks) == 1:
             return chunks[0]
         edges = [e[low : high + 1] - e[low] for e, (low, high) in zip(self.edges, spans)]
-        return Task(None, _join, List(*chunks), edges)
+        return Task(None, join, List(*chunks), edges)
 
     def _node(self, key: Any) -> Any:
-        """A chunk's own task, to be nested in the kernel's: then chunks cannot pile up."""
+        """A chunk's own task or data, to be nested in the kernel's: then chunks cannot pile up."""
         node = self.graph.get(key)
         while isinstance(node, Alias) and node.target != node.key:
             node = self.graph.get(node.target)
-        return node if isinstance(node, Task) else TaskRef(key)
-
-
-def _join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
-    if all(hasattr(chunk, "asformat") for chunk in chunks):
-        parts = [Entries.of(chunk) for chunk in chunks]
-        corners = list(itertools.product(*(e[:-1].tolist() for e in edges)))
-        coords = [
-            np.concatenate([p.coords[m].astype(np.int64) + c[m] for p, c in zip(parts, corners)])
-            for m in range(len(edges))
-        ]
-        data = np.concatenate([part.data for part in parts])
-        return Entries(coords, data, tuple(int(e[-1]) for e in edges), parts[0].absent_missing)
-    masked = any(isinstance(chunk, np.ma.MaskedArray) for chunk in chunks)
-    tile = (np.ma if masked else np).empty([e[-1] for e in edges], chunks[0].dtype)
-    cuts = [list(itertools.starmap(slice, itertools.pairwise(e.tolist()))) for e in edges]
-    for box, chunk in zip(itertools.product(*cuts), chunks):
-        tile[box] = chunk
-    return tile
+        if isinstance(node, np.ndarray):
+            return DataNode(None, node)
+        return node if isinstance(node, Task | DataNode) else TaskRef(key)
 
 
 def as_source(x: Any, shard_bytes: float = math.inf) -> Source:

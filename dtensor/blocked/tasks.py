@@ -34,10 +34,6 @@ class Share(NamedTuple):
     """The largest magnitude among tiles whose squared norm is outside the safe range."""
 
 
-def volume(box: Box) -> int:
-    return math.prod(rows.stop - rows.start for rows in box)
-
-
 def share_bytes(places: Iterable[Place], reading: Reading) -> int:
     entries = sum(math.prod(b - a for a, b in bounds) for _, bounds in places)
     return entries * reading.dtype.itemsize

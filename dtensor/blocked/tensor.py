@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,18 +14,27 @@ from dtensor.blocked.fingerprint import OtherData
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Tally
 from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
-from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, Residual, RowEquations
+from dtensor.blocked.questions import (
+    Gram,
+    Mttkrp,
+    PowerStep,
+    Projection,
+    Question,
+    Residual,
+    RowEquations,
+)
 from dtensor.blocked.sources import InMemory, Source, as_source
-from dtensor.blocked.tasks import volume
 from dtensor.kernels import gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
-from dtensor.kernels.products import Array, Box, Factors
+from dtensor.kernels.products import Array, Box, Factors, energy, symmetric, volume
 from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
 
 _DIRECT_BYTES = 2**24  # in memory, less than this is done before a graph would have started
+_SMALL = 2**18  # entries
 _LEARNT = ("scale", "has_gaps", "_energy", "_count", "_rescaled")
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+T = TypeVar("T")
 
 
 class BlockedTensor:
@@ -49,19 +58,22 @@ class BlockedTensor:
         self.is_sparse = source.sparse
         self.has_gaps = source.absent_missing
         """Whether any are known. They are zeros to contractions, and absent from norms."""
+        self.checks_range = True
+        """Whether a read that meets extreme values changes `scale`, and raises `Rescaled`."""
         self._energy: float | None = None
         self._count: int | None = None
         self._copy: BlockedTensor | None = None
         self._tilings: dict[sizing.Tiling, list[Box]] = {}
-        self._checks_range = True
-        self._rescaled = False
+        self._rescaled = self._intermediate = False
         self._hearsay = False
         """Whether the squared norm comes from a checkpoint, and no read has confirmed it."""
 
     @property
     def energy(self) -> float:
         """The squared norm. The first whole pass measures it, at no extra read."""
-        if self._energy is None:
+        if self._energy is None and self._intermediate:
+            self._energy = energy(self.source.array)
+        elif self._energy is None:
             self.project([np.zeros((n, 1)) for n in self.shape])
         assert self._energy is not None
         return self._energy
@@ -88,6 +100,21 @@ class BlockedTensor:
         self.has_gaps = True
         self.require_double()
 
+    def attempt(self, job: Callable[[], T], on_gap: Callable[[GapFound], None] | None = None) -> T:
+        """Run a job that reads, and start it again whenever a read changes what is known.
+
+        That is a new scale, or a first gap, unless `on_gap` raises.
+        """
+        while True:
+            try:
+                return job()
+            except Rescaled:
+                pass
+            except GapFound as gap:
+                if on_gap is not None:
+                    on_gap(gap)
+                self.accept_gaps()
+
     def mapped(self, function: Callable[..., Any], cut: Cut | None = None) -> "BlockedTensor":
         """The tensor whose blocks are `function(values, *cut(box))`. It shares this one's meter.
 
@@ -108,7 +135,7 @@ class BlockedTensor:
         """data·X − form where X is observed, and zero in the gaps."""
         weight = data * self.scale
         tensor = self.mapped(gaps.misfit, lambda box: (form and form.cut(box), weight))
-        tensor.has_gaps = tensor._checks_range = False
+        tensor.has_gaps = tensor.checks_range = False
         return tensor
 
     def require_double(self) -> None:
@@ -119,8 +146,13 @@ class BlockedTensor:
         """A tensor for an intermediate result in memory. Reading it costs no passes."""
         tensor = BlockedTensor(InMemory(values), self.budget)
         tensor.precision, tensor.dtype = values.dtype, self.dtype
-        tensor._checks_range = False
+        tensor.checks_range, tensor._intermediate = False, True
         return tensor
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is worth a `load`."""
+        return self.size <= min(_SMALL, self.budget.room // 16)
 
     def load(self) -> None:
         """Read a small tensor once, and answer all later questions from that copy."""
@@ -135,7 +167,7 @@ class BlockedTensor:
 
     def project(self, factors: Factors) -> Array:
         """X ×_n factors[n]ᵀ over the modes that have a factor."""
-        if self.source.resident and not self._checks_range and all(f is None for f in factors):
+        if self._intermediate and all(f is None for f in factors):
             return self.source.array  # an intermediate result needs no checks, so no copy
         return self.views(factors, [()])[0]
 
@@ -163,15 +195,17 @@ class BlockedTensor:
         """Bᵀ X(n) X(n)ᵀ B for a square `basis` B. Needs `spans(mode)`."""
         return self.ask(Gram(mode, basis))[0].astype(np.float64, copy=False)
 
+    def power_step(self, mode: int, rows: Array) -> list[Array]:
+        """Y = X(n) rows(n)ᵀ and X ×_n Yᵀ, from one pass. Needs `holds_slices(mode, ...)`."""
+        return self.ask(PowerStep(mode, rows))
+
     def row_equations(self, form: Form, mode: int) -> tuple[Array, Array]:
         """For a tensor with gaps: each row of one factor has its own Gram matrix and right side."""
         question = RowEquations(form, mode)
         rank = question.rank
         self.budget.require(8 * self.shape[mode] * rank**2, "one Gram matrix per factor row")
         rhs, triangles = self.ask(question)
-        place = np.zeros((rank, rank), int)
-        place[np.triu_indices(rank)] = np.arange(triangles.shape[1])
-        return triangles.take(np.maximum(place, place.T), axis=1), rhs
+        return symmetric(triangles), rhs
 
     def error(self, form: Form) -> float:
         """‖X − form‖ / ‖X‖, from the differences themselves."""
@@ -183,13 +217,7 @@ class BlockedTensor:
 
     def measure(self, form: Form) -> float:
         """The `error` of a model in the data's own units."""
-        try:
-            return self.error(form.times(self.scale))
-        except GapFound:
-            self.accept_gaps()
-        except Rescaled:
-            pass
-        return self.measure(form)
+        return self.attempt(lambda: self.error(form.times(self.scale)))
 
     def fibres(self, mode: int, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`."""
@@ -205,6 +233,13 @@ class BlockedTensor:
         pencil = self.shape[mode] * math.prod(across) * self.source.dtype.itemsize
         held = 0 if self.source.local or self.is_sparse else pencil
         return max(held, 4 * 8 * self.shape[mode] ** 2) <= self.budget.room
+
+    def holds_slices(self, mode: int, count: int) -> bool:
+        """Whether one task can hold `count` whole slices along `mode`, with all their chunks."""
+        if not self.source.resident:
+            count = max(count, self.source.chunk_shape[mode])
+        nbytes = count * self.size // self.shape[mode] * self.source.dtype.itemsize
+        return not self.is_sparse and nbytes <= self.budget.tile(2)
 
     def traffic(self, widths: Sequence[int]) -> float:
         """The size of all tiles' partial results, over the data's, if modes shrink to `widths`.
@@ -225,7 +260,8 @@ class BlockedTensor:
         """Answer a question from every tile, or from `boxes`, which are `share` of the data."""
         if self._copy is not None:
             return self._copy.ask(question, boxes, share)
-        reading = Reading(self.precision, self.scale, self._energy is None, self.has_gaps)
+        measure = self._energy is None and not self._intermediate
+        reading = Reading(self.precision, self.scale, measure, self.has_gaps)
         source = self.source
         self.meter.charge(1.0 if share is None else share)
         # Sparse, gappy and derived blocks take several times the work per byte.
@@ -237,7 +273,7 @@ class BlockedTensor:
             tally = self._ask_tiles(question, reading, boxes, share)
         if reading.measure:
             # A sample may suggest a scale, but only a whole pass may change it.
-            if self._checks_range and tally.peak and (share is None or not self._rescaled):
+            if self.checks_range and tally.peak and (share is None or not self._rescaled):
                 self._check_range(tally.energy, tally.peak)
             if share is None:
                 self._energy, self._hearsay = tally.energy, tally.complete and not source.local
@@ -256,7 +292,7 @@ class BlockedTensor:
             return tally
         scheduler = Scheduler(source)
         if not tally.done:
-            tally.boxes = boxes or self._tiles(question, scheduler)
+            tally.boxes = boxes or self.tiles(question, scheduler)
             tally.measure |= self._hearsay and share is None
         read = sum(map(volume, tally.boxes[: tally.done]))
 
@@ -299,20 +335,20 @@ class BlockedTensor:
         if self._hearsay:
             self.project([np.zeros((n, 1)) for n in self.shape])
 
-    def _confirm(self, energy: float) -> None:
+    def _confirm(self, measured: float) -> None:
         tolerance = 1e-5 if _SINGLE in (self.precision, self.dtype) else 1e-12
-        if self._energy is not None and not math.isclose(energy, self._energy, rel_tol=tolerance):
+        if self._energy is not None and not math.isclose(measured, self._energy, rel_tol=tolerance):
             raise OtherData
         self._hearsay = False
 
-    def _check_range(self, energy: float, peak: float) -> None:
-        if not SAFE_ENERGY[0] < energy < SAFE_ENERGY[1]:
+    def _check_range(self, measured: float, peak: float) -> None:
+        if not SAFE_ENERGY[0] < measured < SAFE_ENERGY[1]:
             self.scale = 2.0 ** min(-math.frexp(peak)[1], 1000)
             self._rescaled = True
             self.require_double()
             raise Rescaled
 
-    def _tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
+    def tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
         plan = sizing.plan(self.source, self.budget, scheduler, question, self.has_gaps)
         if plan not in self._tilings:
             self._tilings[plan] = sizing.tiles(self.source, plan)

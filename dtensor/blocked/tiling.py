@@ -52,7 +52,8 @@ def plan_cuts(
         mode = max(reversed(growing), key=lambda m: widths[m] / extent(m))
         if not grow(mode, tile_bytes):
             growing.remove(mode)
-    for mode in reversed(source.axes):
+    # In memory any box is cheap to read, so tiles span summed modes, and their shares stay small.
+    for mode in sorted(source.axes, key=lambda m: source.resident and m in summed)[::-1]:
         while grow(mode, min(tile_bytes, source.worthwhile)):
             pass
     return cuts

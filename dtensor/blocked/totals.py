@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtensor.blocked.derived import Cut
-from dtensor.blocked.passes import Rescaled
 from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.tensor import BlockedTensor
 from dtensor.kernels import cells
@@ -29,6 +28,14 @@ class Tile(NamedTuple):
     kernels: Any
     """The `GappyBlock` or `SparseBlock` of `values`."""
 
+    @property
+    def complete(self) -> bool:
+        return isinstance(self.block, Entries) or self.kernels.complete
+
+    def masked(self, terms: Array) -> Array:
+        """`terms`, which this overwrites, with zeros in the gaps."""
+        return terms if self.complete else np.multiply(terms, self.seen, out=terms)
+
 
 Function = Callable[..., Sequence[Array]]
 
@@ -44,10 +51,7 @@ def survey(
     if not reader.is_sparse:
         reader.accept_gaps()
     question = _Survey(tensor.shape, function, outputs, cut)
-    try:
-        return reader.ask(question), reader.scale
-    except Rescaled:
-        return reader.ask(question), reader.scale
+    return reader.attempt(lambda: (reader.ask(question), reader.scale))
 
 
 def totals(
@@ -83,7 +87,7 @@ def totals_of(block: Any, function: Function, arguments: tuple[Any, ...]) -> lis
         tile = Tile(block.entries, block.data, np.ones(len(block.data), bool), unit, block)
     else:
         values = block.values if unit == 1 else np.multiply(block.values, unit, dtype=np.float64)
-        tile = Tile(block.values, np.asarray(values, np.float64), block._observed, unit, block)
+        tile = Tile(block.values, np.asarray(values, np.float64), block.observed, unit, block)
     results = list(function(tile, *arguments))
     block.energy = energy(tile.values)
     return results

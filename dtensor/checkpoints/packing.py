@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from dtensor.blocked.journal import Tally
-from dtensor.io.stored import storage_axes
 from dtensor.kernels.forms import Kruskal, Tucker
-from dtensor.kernels.products import Array
+from dtensor.kernels.products import Array, storage_axes
 from dtensor.models.encoding import decode, encode
 from dtensor.models.units import Preprocessing
 from dtensor.solvers.driver import Run, State

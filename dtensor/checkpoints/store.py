@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class CheckpointWarning(UserWarning):
     """A checkpoint could not be written. The one before it is still whole."""
 
 
-class Checkpoint:
+class Store:
     """A fit's checkpoint. As a context manager, it records the tensor's passes."""
 
     def __init__(self, path: Location, tensor: BlockedTensor, settings: Mapping[str, Any]) -> None:
@@ -55,7 +55,7 @@ class Checkpoint:
         self._unsaved = self._failing = False
         self.journal = Journal(self._changed)
 
-    def __enter__(self) -> "Checkpoint":
+    def __enter__(self) -> Self:
         bundle.check_destination(self.folder, KIND, overwrite=True)
         with ExitStack() as stack:
             stack.callback(self._locks.close)
@@ -224,7 +224,7 @@ def _unclaimed(folder: Folder) -> bool:
 
 
 def is_checkpoint(path: Location) -> bool:
-    return bundle._manifest(Folder(path)).get("kind") == KIND
+    return bundle.kind_of(Folder(path)) == KIND
 
 
 def describe(path: Location) -> dict[str, Any]:

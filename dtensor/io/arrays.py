@@ -16,8 +16,8 @@ from dtensor.io.stored import (
     Stored,
     ZarrArray,
     from_memmap,
-    storage_axes,
 )
+from dtensor.kernels.products import storage_axes
 
 
 def as_array(x: Any) -> Any:

@@ -89,6 +89,11 @@ def open(
     return _open_file(file, variable)
 
 
+def opened(x: Any) -> Any:
+    """What a path holds, with its labels. Anything else is returned as it is."""
+    return open(x) if isinstance(x, str | os.PathLike) else x
+
+
 def _open_file(file: Path, variable: str | None) -> Any:
     with file.open("rb") as stream:
         head = stream.read(2**14)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from dtensor.io.fast_zarr import accelerated
+from dtensor.kernels.products import storage_axes
 
 Region = tuple[slice, ...]
 
@@ -79,11 +80,6 @@ class Stored(ABC):
 
     def __repr__(self) -> str:
         return f"<Stored {self.name} shape={self.shape} dtype={self.dtype} chunks={self.chunks}>"
-
-
-def storage_axes(strides: tuple[int, ...]) -> tuple[int, ...]:
-    """The modes from slowest to fastest varying."""
-    return tuple(sorted(range(len(strides)), key=lambda n: -abs(strides[n])))
 
 
 class Mapped(Stored):

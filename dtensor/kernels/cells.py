@@ -9,7 +9,8 @@ from functools import reduce
 
 import numpy as np
 
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.forms import Form
+from dtensor.kernels.products import Array, Box, project, storage_axes
 from dtensor.kernels.sparse import Entries
 
 
@@ -32,16 +33,33 @@ def spread(array: Array, block: Array | Entries) -> Array:
     return array[tuple(index if n > 1 else 0 for index, n in zip(block.coords, array.shape))]
 
 
+def evaluate(form: Form, block: Array | Entries) -> Array:
+    """A model's values as terms, in a new array."""
+    return block.evaluate(form) if isinstance(block, Entries) else form.dense()
+
+
 def total(terms: Array, block: Array | Entries, kept: Sequence[int]) -> Array:
     """The sum of `terms` over all but the kept modes, which stay as axes of size 1."""
     shape = kept_shape(block.shape, kept)
     if not isinstance(block, Entries):
-        others = tuple(mode for mode in range(block.ndim) if mode not in kept)
-        return terms.sum(axis=others, dtype=np.float64, keepdims=True)
+        return _dense_total(terms, kept).reshape(shape)
     cells = np.zeros(len(terms), np.intp)
     for mode in sorted(kept):
         cells = cells * shape[mode] + block.coords[mode].astype(np.intp)
     return np.bincount(cells, terms, math.prod(shape)).astype(np.float64).reshape(shape)
+
+
+def _dense_total(terms: Array, kept: Sequence[int]) -> Array:
+    if not any(terms.strides):  # a constant
+        shape = kept_shape(terms.shape, kept)
+        return np.full(shape, float(terms.flat[0]) * (terms.size // math.prod(shape)))
+    if len(kept) == terms.ndim:
+        return terms.astype(np.float64)
+    # Products with ones are several times as fast as NumPy's sums.
+    axes = storage_axes(terms.strides)
+    ones = [None if mode in kept else np.ones((terms.shape[mode], 1)) for mode in axes]
+    stored = np.asarray(terms.transpose(axes), np.float64)
+    return project(stored, ones).transpose(np.argsort(axes))
 
 
 def hide(block: Array | Entries, *masks: Array) -> Array | Entries:
@@ -60,9 +78,9 @@ def standardize(
     block: Array | Entries, offset: Array | None, scale: Array | None
 ) -> Array | Entries:
     """(block − offset) / scale in float64, and 0 where the scale is."""
-    values = np.array(block.data if isinstance(block, Entries) else block, np.float64)
-    if offset is not None:
-        values -= spread(offset, block)
+    values = block.data if isinstance(block, Entries) else block
+    shift = 0 if offset is None else spread(offset, block)
+    values = np.subtract(values, shift, out=np.empty_like(values, np.float64), dtype=np.float64)
     if scale is not None:
         values /= spread(np.where(scale > 0, scale, np.inf), block)
     return block._replace(data=values) if isinstance(block, Entries) else values

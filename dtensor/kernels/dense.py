@@ -5,16 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dtensor.kernels import products
+from dtensor.kernels import pieces, products
 from dtensor.kernels.forms import Form, Kruskal, Tucker
-from dtensor.kernels.products import Array, Factors, boxes, energy, only, without
+from dtensor.kernels.pieces import PIECE_BYTES
+from dtensor.kernels.products import Array, Factors, boxes, energy, run_shape, storage_axes, without
 from dtensor.kernels.reading import Reading
 
 Modes = tuple[int, ...]
-
-# A piece is cast, measured and multiplied while in the cache. Smaller ones contend for the GIL.
-_PIECE_BYTES = 2**21
-_UNPACKED_FLOPS = 10**6  # OpenBLAS multiplies matrices up to this size without copying them
 
 
 class DenseBlock:
@@ -29,12 +26,13 @@ class DenseBlock:
         self.energy: float | None = None
         """The squared norm, once a method has run, if the reading asks for it."""
         # Products run in storage order, so that a transposed block needs no copy.
-        self._order = list(range(values.ndim))
-        if not values.flags.c_contiguous:
-            self._order.sort(key=lambda mode: -abs(values.strides[mode]))
+        axes = range(values.ndim) if values.flags.c_contiguous else storage_axes(values.strides)
+        self._order = list(axes)
         self._position = [self._order.index(mode) for mode in range(values.ndim)]
         self._stored = values.transpose(self._order)
-        self._ready = values.dtype == reading.dtype and reading.scale == 1
+        strides = [stride for stride, n in zip(values.strides, values.shape) if n > 1]
+        in_place = min(strides, default=values.itemsize) == values.itemsize  # as BLAS needs
+        self._ready = in_place and values.dtype == reading.dtype and reading.scale == 1
 
     def project(
         self, factors: Factors, keeps: Sequence[Modes], against: Sequence[Array | None]
@@ -48,7 +46,10 @@ class DenseBlock:
         def start(modes: list[int]) -> tuple[Modes, Callable[[Modes], Array]]:
             if not modes:
                 return (), lambda kept: self._whole().transpose(self._position)
-            mode, matrix = products.by_shrinkage(only(factors, modes))[0]
+            # Among equals, the fastest varying mode streams best.
+            stored = [factors[m] if m in modes else None for m in reversed(self._order)]
+            place, matrix = products.by_shrinkage(stored)[0]
+            mode = self._order[-1 - place]
             partial = self._contract(self._stored, matrix, self._position[mode])
 
             def finish(kept: Modes) -> Array:
@@ -109,6 +110,24 @@ class DenseBlock:
         self.energy = norm
         return [total]
 
+    def power_step(self, mode: int, rows: Array) -> list[Array]:
+        """Y = X(n) rows(n)ᵀ, and X ×_n Yᵀ. The block spans all other modes."""
+        axis, dtype = self._position[mode], self.reading.dtype
+        matrix = np.ascontiguousarray(products.unfold(rows.transpose(self._order), axis), dtype)
+        steps = list(self._stored.shape)
+        image, total, norm = (
+            np.empty((len(matrix), steps[axis]), dtype),
+            np.zeros(matrix.shape),
+            0.0,
+        )
+        steps[axis] = max(2 * PIECE_BYTES // matrix[0].nbytes, 4 * len(matrix))
+        for box in boxes(self._stored.shape, steps):
+            slices = products.unfold(self._convert(self._stored[box]), axis)
+            total += np.matmul(matrix, slices.T, out=image[:, box[axis]]) @ slices
+            norm += energy(slices) if self.reading.measure else 0.0
+        self.energy = norm
+        return [image.T, products.fold(total, self._stored.shape, axis).transpose(self._position)]
+
     def fibres(self, mode: int, index: Sequence[Array]) -> list[Array]:
         """The fibres along `mode` at the given indices of the other modes, as columns."""
         sample = self._convert(np.moveaxis(self.values, mode, -1)[tuple(index)]).T
@@ -122,12 +141,9 @@ class DenseBlock:
             form = Tucker(np.ascontiguousarray(form.core.transpose(self._order)), factors)
         else:
             form = Kruskal(form.weights, [form.factors[m] for m in self._order])
-        steps, room = [], _PIECE_BYTES // 8
-        for size in reversed(self._stored.shape):
-            steps.append(max(1, min(size, room, 2048)))
-            room //= steps[-1]
+        steps = run_shape([min(size, 2048) for size in self._stored.shape], PIECE_BYTES // 8)
         distance = norm = 0.0
-        for box in boxes(self._stored.shape, steps[::-1]):
+        for box in boxes(self._stored.shape, steps):
             piece = self._convert(self._stored[box])
             distance += energy(form.cut(box).dense() - piece)
             norm += energy(piece) if self.reading.measure else 0.0
@@ -172,52 +188,11 @@ class DenseBlock:
     def _contract(self, x: Array, matrix: Array, axis: int) -> Array:
         """`products.contract` on the raw values, which are cast and measured piece by piece."""
         measure = self.reading.measure and self.energy is None
-        if self._ready and not measure and x.nbytes <= _PIECE_BYTES:
+        if self._ready and not measure and x.nbytes <= PIECE_BYTES:
             return products.contract(x, matrix, axis)
-        out = np.empty((*x.shape[:axis], matrix.shape[1], *x.shape[axis + 1 :]), matrix.dtype)
-        try:
-            folded = np.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1), copy=False)
-        except ValueError:  # a window of a larger array: take slabs, which are views or small
-            steps, across, norm = list(x.shape), 0 if axis else 1, 0.0
-            steps[across] = max(1, _PIECE_BYTES * x.shape[across] // x.nbytes)
-            for box in boxes(x.shape, steps):
-                slab = out[(*box[:axis], slice(None), *box[axis + 1 :])]
-                product = np.empty(slab.shape, out.dtype)
-                norm += self._multiply(product, products.around(x[box], axis), matrix, measure)
-                slab[...] = product
-        else:
-            norm = self._multiply(out, folded, matrix, measure)
+        out, norm = pieces.contract(
+            x, matrix, axis, None if self._ready else self._convert, measure
+        )
         if measure:
             self.energy = norm
         return out
-
-    def _multiply(self, out: Array, folded: Array, matrix: Array, measure: bool) -> float:
-        """Contract the middle axis of `folded` into `out`. Returns its squared norm, if asked."""
-        size = folded.shape[1]
-        target = out.reshape(len(folded), matrix.shape[1], -1)
-        if self._ready and not measure and folded.shape[2] > 1:
-            np.matmul(matrix.T, folded, out=target)
-            return 0.0
-        entries = _PIECE_BYTES // matrix.itemsize
-        height = size if size <= 4096 else 2048
-        width = min(folded.shape[2], max(entries // height, 1024), 8192)
-        depth = max(1, entries // (height * width))
-        batch = _UNPACKED_FLOPS // (height * matrix.shape[1]) // 8 * 8
-        if width == 1 and 0 < batch < depth:
-            depth -= depth % batch
-        norm = 0.0
-        for first, rows, last in boxes(folded.shape, (depth, height, width)):
-            piece, part = self._convert(folded[first, rows, last]), target[first, :, last]
-            if measure and (piece.flags.c_contiguous or width < 32):
-                norm += energy(piece)
-            elif measure:
-                norm += float(np.vecdot(piece, piece).sum(dtype=np.float64))
-            if rows.start:
-                part += products.contract(piece, matrix[rows], 1)
-            elif width > 1:
-                np.matmul(matrix[rows].T, piece, out=part)
-            else:
-                stack = len(piece) // batch if batch and len(piece) % batch == 0 else 1
-                product = part.reshape(stack, -1, matrix.shape[1])
-                np.matmul(piece.reshape(stack, -1, piece.shape[1]), matrix[rows], out=product)
-        return norm

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dtensor.kernels.products import Array, Box, Factors, expand, khatri_rao
+from dtensor.kernels.products import Array, Box, Factors, expand, gram_matrices, khatri_rao
 
 
 class Tucker(NamedTuple):
@@ -19,6 +19,9 @@ class Tucker(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(n if f is None else len(f) for n, f in zip(self.core.shape, self.factors))
 
+    def rank(self, mode: int) -> int:
+        return self.core.shape[mode]
+
     def cut(self, box: Box) -> Self:
         """The part of the tensor inside `box`, as views."""
         inner = tuple(rows if f is None else slice(None) for rows, f in zip(box, self.factors))
@@ -26,12 +29,13 @@ class Tucker(NamedTuple):
         return type(self)(self.core[inner], factors)
 
     def dense(self) -> Array:
-        return expand(self.core, self.factors)
+        """A new array, even if no mode is compressed."""
+        values = expand(self.core, self.factors)
+        return values.copy() if values is self.core else values
 
     def energy(self) -> float:
         """The squared norm."""
-        grams = [None if f is None else f.T @ f for f in self.factors]
-        return float(np.vdot(self.core, expand(self.core, grams)))
+        return float(np.vdot(self.core, expand(self.core, gram_matrices(self.factors))))
 
     def times(self, scale: float) -> Self:
         return self if scale == 1 else type(self)(self.core * np.float64(scale), self.factors)
@@ -46,6 +50,9 @@ class Kruskal(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(f) for f in self.factors)
+
+    def rank(self, mode: int) -> int:
+        return len(self.weights)
 
     def cut(self, box: Box) -> Self:
         """The part of the tensor inside `box`, as views."""

@@ -1,5 +1,6 @@
 """Dense blocks with missing values."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -37,9 +38,14 @@ def misfit(values: Array | Entries, form: Form | None, weight: float) -> Array |
     return _zero_filled(difference, out=difference)
 
 
-def _zero_filled(values: Array, out: Array | None = None) -> Array:
+def _surely_complete(values: Array) -> bool:
+    """A NaN spoils the sum of squares, which takes far less time than a test of each value."""
     if values.dtype.kind != "f":
-        return values
+        return True
+    return not np.isnan(values[(0,) * (values.ndim - 1)]).any() and not math.isnan(energy(values))
+
+
+def _zero_filled(values: Array, out: Array | None = None) -> Array:
     # Unlike a masked assignment, this has no branch for scattered gaps to mispredict.
     positive = np.fmax(values, 0)
     return np.add(positive, np.fmin(values, 0, out=out), out=positive if out is None else out)
@@ -50,15 +56,18 @@ class GappyBlock(DenseBlock):
 
     def __init__(self, values: Array, reading: Reading) -> None:
         self._raw = with_nan(values)
-        super().__init__(_zero_filled(self._raw), reading)
+        self.complete = _surely_complete(self._raw)
+        super().__init__(self._raw if self.complete else _zero_filled(self._raw), reading)
 
     @cached_property
-    def _observed(self) -> Array:
-        return self._raw == self._raw
+    def observed(self) -> Array:
+        return np.broadcast_to(True, self._raw.shape) if self.complete else self._raw == self._raw
 
     def residual(self, form: Form) -> list[Array]:
+        if self.complete:
+            return super().residual(form)
         whole = self._whole().transpose(self._position)
-        return [np.array(energy((whole - form.dense()) * self._observed))]
+        return [np.array(energy((whole - form.dense()) * self.observed))]
 
     def rows(self, form: Form, mode: int) -> list[Array]:
         """For each row of one factor, its normal equations over the entries observed in its slice.
@@ -66,7 +75,7 @@ class GappyBlock(DenseBlock):
         The Gram matrices come as their upper triangles.
         """
         shape = self.values.shape
-        rank = form.core.shape[mode] if isinstance(form, Tucker) else len(form.weights)
+        rank = form.rank(mode)
         pairs = rank * (rank + 1) // 2
         grams, rhs = np.zeros((pairs, shape[mode])), np.zeros((rank, shape[mode]))
         steps, room, norm = list(shape), max(_PAIR_ENTRIES // pairs, 256), 0.0
@@ -80,7 +89,7 @@ class GappyBlock(DenseBlock):
             for r, start in enumerate(np.cumsum([0, *range(rank, 1, -1)])):
                 np.multiply(design[r], design[r:], out=products[start : start + rank - r])
             values = unfold(self._convert(self.values[box]), mode)
-            grams += products @ unfold(self._observed[box], mode).T.astype(np.float64)
+            grams += products @ unfold(self.observed[box], mode).T.astype(np.float64)
             rhs += design @ values.T
             norm += energy(values) if self.reading.measure else 0.0
         self.energy = norm

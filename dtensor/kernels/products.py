@@ -26,6 +26,12 @@ def unfold(x: Array, mode: int) -> Array:
     return folded.swapaxes(0, 1).reshape(x.shape[mode], folded.shape[0] * folded.shape[2])
 
 
+def fold(matrix: Array, shape: Sequence[int], mode: int) -> Array:
+    """The inverse of `unfold`. The size of `mode` is the matrix's, whatever `shape` says."""
+    others = [n for m, n in enumerate(shape) if m != mode]
+    return np.ascontiguousarray(np.moveaxis(matrix.reshape(len(matrix), *others), 0, mode))
+
+
 def contract(x: Array, matrix: Array, mode: int) -> Array:
     """x ×_mode matrixᵀ: the mode's size goes from the matrix's rows to its columns."""
     folded = around(x, mode)
@@ -62,6 +68,18 @@ def without(factors: Factors, *modes: int) -> list[Array | None]:
     return [None if mode in modes else f for mode, f in enumerate(factors)]
 
 
+def gram_matrices(factors: Factors) -> list[Array | None]:
+    return [None if f is None else f.T @ f for f in factors]
+
+
+def symmetric(triangles: Array) -> Array:
+    """A stack of symmetric matrices, from a row for each that holds its upper triangle."""
+    size = math.isqrt(2 * triangles.shape[1])
+    place = np.zeros((size, size), int)
+    place[np.triu_indices(size)] = np.arange(triangles.shape[1])
+    return triangles.take(np.maximum(place, place.T), axis=1)
+
+
 def khatri_rao(factors: Sequence[Array]) -> Array:
     """The column-wise Kronecker product, its rows in C order."""
     product = factors[0]
@@ -72,6 +90,10 @@ def khatri_rao(factors: Sequence[Array]) -> Array:
 
 def energy(x: Array) -> float:
     """The squared Frobenius norm, summed in float64."""
+    if x.size > 2**14 and not x.flags.forc:  # a window, perhaps, whose rows need no copy
+        x = x.transpose(storage_axes(x.strides))
+        if 32 <= x.shape[-1] <= 2**14 and not x.flags.c_contiguous:
+            return float(np.vecdot(x, x).sum(dtype=np.float64))
     flat = x.ravel(order="K")
     if flat.dtype == np.float64:
         return float(flat @ flat)
@@ -104,6 +126,24 @@ def inner_along(x: Array, y: Array, mode: int) -> Array:
     if left.shape[2] < max(4 * right.shape[1], 32):
         return unfold(x, mode) @ unfold(y, mode).T
     return (left @ right.mT).sum(axis=0)
+
+
+def storage_axes(strides: Sequence[int]) -> tuple[int, ...]:
+    """The modes from slowest to fastest varying."""
+    return tuple(sorted(range(len(strides)), key=lambda n: -abs(strides[n])))
+
+
+def run_shape(shape: Sequence[int], entries: int) -> tuple[int, ...]:
+    """The shape of blocks of at most `entries` entries that are contiguous in C order."""
+    sizes: list[int] = []
+    for size in reversed(shape):
+        sizes.insert(0, max(1, min(size, entries)))
+        entries //= max(1, size)
+    return tuple(sizes)
+
+
+def volume(box: Box) -> int:
+    return math.prod(rows.stop - rows.start for rows in box)
 
 
 def boxes(shape: Sequence[int], steps: Sequence[int]) -> Iterator[Box]:

@@ -144,7 +144,7 @@ class SparseBlock:
         return [np.array(energy(self.data - model) + max(elsewhere, 0.0))]
 
     def rows(self, form: Form, mode: int) -> list[Array]:
-        rank = form.core.shape[mode] if isinstance(form, Tucker) else len(form.weights)
+        rank = form.rank(mode)
         rhs = np.zeros((self.shape[mode], rank))
         grams = np.zeros((self.shape[mode], rank * (rank + 1) // 2))
         for piece, design in self.entries.designs(form, mode):

@@ -1,5 +1,7 @@
 """Orthonormal bases and leading singular vectors of matrices in memory."""
 
+from typing import Any
+
 import numpy as np
 
 from dtensor.kernels.products import Array, energy
@@ -27,14 +29,17 @@ def orthonormal(matrix: Array) -> Array:
     return np.linalg.qr(matrix)[0]
 
 
+def extended(basis: Array, more: Any) -> Array:
+    """`basis`, then orthonormal columns for what else `more` spans."""
+    joint = orthonormal(np.hstack([basis, more]))
+    joint[:, : basis.shape[1]] = basis
+    return joint
+
+
 def widen(basis: Array, width: int, rng: np.random.Generator) -> Array:
     """`basis` with random orthonormal columns added until it has `width`."""
-    if basis.shape[1] >= width:
-        return basis
-    fresh = rng.standard_normal((len(basis), width - basis.shape[1]))
-    added = orthonormal(np.hstack([basis, fresh]))
-    added[:, : basis.shape[1]] = basis
-    return added
+    missing = width - basis.shape[1]
+    return extended(basis, rng.standard_normal((len(basis), missing))) if missing > 0 else basis
 
 
 def random_basis(size: int, width: int, rng: np.random.Generator) -> Array:
@@ -82,9 +87,11 @@ def improve(matrix: Array, basis: Array, rank: int = 0, tol: float = np.inf) -> 
     if is_small(matrix, width):
         return leading(matrix, width)
     seen = basis.T @ matrix
-    for _ in range(_KRYLOV_STEPS):
+    for step in range(_KRYLOV_STEPS):
         before = energy(seen[:rank])
         fresh = outside(matrix @ orthonormal(seen.T), basis)
+        if step and 100 * energy(fresh[:, :rank]) <= tol:  # the residual shows that little is left
+            break
         space = orthonormal(np.hstack([basis, fresh]))
         seen = space.T @ matrix
         rotation = leading(seen, width)

@@ -293,10 +293,9 @@ class Model(Workflow, ABC):
 
     def _in_mode_order(self, x: Any, realign: bool = True) -> Any:
         """`x` with the model's order of dimensions, and of labels where it has the same ones."""
-        if isinstance(x, str | os.PathLike):
-            from dtensor.io import open as open_path
+        from dtensor.io import opened
 
-            x = open_path(x)
+        x = opened(x)
         if self.labels is None or not is_labelled(x) or set(x.dims) != set(self.labels.dims):
             return x
         x = x if x.dims == self.labels.dims else x.transpose(*self.labels.dims)

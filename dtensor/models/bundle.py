@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from dtensor.kernels.products import Array
+from dtensor.kernels.products import Array, run_shape
 from dtensor.models.folder import Folder, check_writable
 
 FORMAT_VERSION = 1
@@ -93,6 +93,10 @@ def read(folder: Folder, kind: str) -> tuple[dict[str, Array], dict[str, Any]]:
             previous, manifest = manifest, _checked_manifest(folder, kind)
             if manifest["generation"] == previous["generation"]:
                 raise
+
+
+def kind_of(folder: Folder) -> str | None:
+    return _manifest(folder).get("kind")
 
 
 def is_bundle(folder: Folder) -> bool:
@@ -205,15 +209,6 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 
 def _chunks(array: Array) -> tuple[int, ...]:
     return run_shape(array.shape, _CHUNK_BYTES // array.itemsize)
-
-
-def run_shape(shape: tuple[int, ...], entries: int) -> tuple[int, ...]:
-    """The shape of blocks of at most `entries` entries that are contiguous in C order."""
-    sizes: list[int] = []
-    for size in reversed(shape):
-        sizes.insert(0, max(1, min(size, entries)))
-        entries //= max(1, size)
-    return tuple(sizes)
 
 
 def _generations(folder: Folder) -> list[str]:

@@ -1,6 +1,5 @@
 """Writing a model's dense tensor to Zarr or .npy, out of core and all or nothing."""
 
-import itertools
 import json
 import math
 import os
@@ -15,8 +14,8 @@ import zarr
 from dask.array.core import normalize_chunks
 from dask.utils import format_bytes
 
+from dtensor.kernels.products import boxes, run_shape
 from dtensor.models.base import Model
-from dtensor.models.bundle import run_shape
 from dtensor.models.folder import check_writable
 
 _MARK = "dtensor_reconstruction"
@@ -85,12 +84,11 @@ def _write_npy(model: Model, path: Path) -> None:
             f"{format_bytes(free)} free."
         )
     block = run_shape(model.shape, _BLOCK_BYTES // model.dtype.itemsize)
-    cuts = [[slice(i, i + step) for i in range(0, n, step)] for n, step in zip(model.shape, block)]
     header = {"descr": model.dtype.str, "fortran_order": False, "shape": model.shape}
     # Plain writes, because a memory map holds its pages and dies of SIGBUS on a full disk.
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for box in itertools.product(*cuts):
+        for box in boxes(model.shape, block):
             file.write(np.ascontiguousarray(model[box]).data)
         file.flush()
         os.fsync(file.fileno())

@@ -42,8 +42,6 @@ def select(form: Form, key: Any) -> Any:
         places = [np.arange(count).reshape(spread), *[np.array(0)] * (len(points) - 1)]
 
     part = form.dense()
-    if np.may_share_memory(part, form[0]):  # no mode is compressed
-        part = part.copy()
     return part[tuple(places.pop(0) if item is _POINTS else item for item in template)]
 
 

@@ -66,7 +66,5 @@ def _in_views(x: Array, chunks: Chunks) -> da.Array:
 
 def _block(first: Array, *rest: Any, kind: type[Form], order: int) -> Array:
     values = kind(first, rest[:order]).dense()
-    if np.may_share_memory(values, first):  # no mode is compressed
-        values = values.copy()
     offset, scale, *masks = rest[order:]
     return restore(values, first.dtype, offset, scale, masks)

@@ -67,15 +67,15 @@ def _scaled_energies(
 
 
 def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Array]:
-    block, seen = tile.block, tile.seen
-    sparse = isinstance(block, Entries)
-    model = block.evaluate(form) if isinstance(block, Entries) else form.dense()
-    model = model * (tile.unit if scale is None else cells.spread(scale * tile.unit, block))
-    centred = tile.values
+    block, centred = tile.block, tile.values
+    model = cells.evaluate(form.times(tile.unit) if scale is None else form, block)
+    if scale is not None:
+        model *= cells.spread(scale * tile.unit, block)
+    stored = [np.square(model)] if isinstance(block, Entries) else []
     if offset is not None:
         centred = centred - cells.spread(offset * tile.unit, block)
-    terms = [centred - model, tile.values, *[model] * sparse]
-    return [np.square(term) * seen for term in terms]
+    residual = tile.masked(np.subtract(centred, model, out=model))
+    return [np.square(residual, out=residual), np.square(tile.values), *stored]
 
 
 def in_double(form: Form) -> Any:

@@ -12,10 +12,10 @@ from dtensor import api, options
 from dtensor.blocked import sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sources import InGraph, Source
-from dtensor.fitting import Controls, Fit
+from dtensor.fitting import Fit
+from dtensor.models import Preprocessing
 from dtensor.planning import footprint
 from dtensor.planning.outline import cp_outline, tucker_outline
-from dtensor.preprocessing import Preprocessing
 from dtensor.problems import cp_problem, tucker_problem
 from dtensor.solvers.cp.choice import CP_METHODS, cp_solver
 from dtensor.solvers.tucker.choice import TUCKER_METHODS, tucker_solver
@@ -131,7 +131,7 @@ def plan(
     given = inspect.signature(call).bind(x, rank, **fit_options)
     given.apply_defaults()
     name, settings = options.method(method, methods)
-    fit = Fit(x, model, name, _with(Controls, given.arguments))
+    fit = Fit(x, model, name, _with(options.Controls, given.arguments))
     problem = _with(pose, given.arguments | {"fit": fit})
 
     tensor, source, controls = fit.tensor, fit.tensor.source, fit.controls
@@ -139,8 +139,8 @@ def plan(
     remote = scheduler.remote
     sizing.require_chunk(source, tensor.budget, scheduler)
     extra = 0
-    if fit.center or fit.scale:  # a pass for the means and scales, and one for the final error
-        tensor, extra = Preprocessing().apply(tensor), 2
+    if fit.center or fit.scale:  # a pass for the means and scales, and perhaps one for the error
+        tensor, extra = Preprocessing().apply(tensor), 1 + bool(fit.scale or name == "one-pass")
     fit.choose_precision(tensor)
     solver = choose(tensor, problem, name, settings)
     outline = outline_of(tensor, problem, name, solver)

@@ -7,15 +7,13 @@ from dtensor.blocked import BlockedTensor, sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.passes import places_of
 from dtensor.blocked.questions import Question
-from dtensor.blocked.tasks import volume
-from dtensor.kernels.products import Box
+from dtensor.kernels.products import Box, volume
 from dtensor.planning.outline import Outline
 
 _SCRATCH = 2 * 2**20  # a kernel's cache-sized pieces
 _RETAINED = 2**26  # freed memory that the allocator may keep
 _BOOKKEEPING = 4000  # bytes for each tile: its box, job and task
-_FACTOR_COPIES = 10  # the old state's, the new one's, and the workspace of their QR
-_CORE_COPIES = 19  # both as measured
+_CORE_COPIES = 19  # as measured
 
 
 class Footprint(NamedTuple):
@@ -32,7 +30,7 @@ class Footprint(NamedTuple):
 
 def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> Footprint:
     source, itemsize = tensor.source, tensor.precision.itemsize
-    boxes = tensor._tiles(question, scheduler)
+    boxes = tensor.tiles(question, scheduler)
     load = sizing.load(source, tensor.budget, scheduler, boxes, False)
     box, outputs = max(boxes, key=volume), question.outputs(tensor.shape)
     places = places_of(question, outputs, box)
@@ -81,4 +79,4 @@ def _work(tensor: BlockedTensor, question: Question, box: Box) -> int:
 def of_solver(tensor: BlockedTensor, outline: Outline, answer: int) -> int:
     """Between passes: an answer and a rearranged copy, and the models."""
     factors = sum(n * width for n, width in zip(tensor.shape, outline.widths) if width)
-    return 2 * answer + 8 * (_FACTOR_COPIES * factors + _CORE_COPIES * outline.core) + _SCRATCH
+    return 2 * answer + 8 * (outline.copies * factors + _CORE_COPIES * outline.core) + _SCRATCH

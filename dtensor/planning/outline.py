@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
-from dtensor.blocked.questions import Gram, Mttkrp, Projection, Question, RowEquations
+from dtensor.blocked.questions import Gram, Mttkrp, PowerStep, Projection, Question, RowEquations
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import only, without
 from dtensor.solvers import tree
@@ -16,9 +16,13 @@ from dtensor.solvers.driver import Solver
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
-from dtensor.solvers.tucker.schedule import alternation, long_modes, random_widths, view_bytes
+from dtensor.solvers.tucker.schedule import (
+    oversized_views,
+    random_widths,
+    schedule,
+)
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape
 
 
 class Outline(NamedTuple):
@@ -33,6 +37,8 @@ class Outline(NamedTuple):
     """Passes for each later sweep."""
     sweeps: int
     """That data close to the model usually takes."""
+    copies: int = 10
+    """Of the factors, as measured: the old state's, the new one's, and the workspace of QR."""
 
 
 def _blank(*shape: int) -> Any:
@@ -43,47 +49,46 @@ def _factors(tensor: BlockedTensor, widths: Ranks) -> list[Any]:
     return [w and _blank(n, w) for n, w in zip(tensor.shape, widths)]
 
 
-def _core(tensor: BlockedTensor, widths: Ranks) -> list[int]:
-    return [w or n for w, n in zip(widths, tensor.shape)]
-
-
 def _projection(factors: Sequence[Any], keeps: Sequence[tuple[int, ...]] = ((),)) -> Question:
     return Projection(factors, keeps, [None] * len(keeps))
 
 
 def _subspace(tensor: BlockedTensor, ranks: Ranks, spare: int | None = None) -> Outline:
     widths = SubspaceIteration(tensor, ranks, 0, spare=spare).widths(ranks)
-    factors, modes, core = _factors(tensor, widths), compressed(ranks), _core(tensor, widths)
-    if sets := alternation(tensor, widths):
+    factors, modes, core = (
+        _factors(tensor, widths),
+        compressed(ranks),
+        core_shape(widths, tensor.shape),
+    )
+    along, sets = schedule(tensor, widths)
+    if along is not None:
+        rows = _blank(*(core[m] if m == along else n for m, n in enumerate(tensor.shape)))
+        return Outline([PowerStep(along, rows)], widths, math.prod(core), 1, 1, 2, 5)
+    if sets is not None:
         questions = [_projection(only(factors, contracted)) for contracted in sets]
         sampled = any(len(s) == 1 and tensor.can_sample(s[0]) for s in sets)
         if not sampled:
             wider = random_widths(tensor, widths, sets[0])
             questions.append(_projection(only(_factors(tensor, wider), sets[0])))
         return Outline(questions, widths, math.prod(core), 1 + sampled / 16, 1, 3)
-    against = [_blank(*core) if m in long_modes(tensor, widths) else None for m in modes]
+    against = [_blank(*core) if m in oversized_views(tensor, widths) else None for m in modes]
     question = Projection(factors, [*((m,) for m in modes), ()], [*against, None])
     return Outline([question], widths, math.prod(core), 1, 1, 3)
 
 
 def _hosvd(tensor: BlockedTensor, ranks: Ranks) -> Outline:
-    questions: list[Question] = []
-    widths: list[int | None] = [None] * tensor.ndim
-    for mode in (m for m in compressed(ranks) if Hosvd.by_gram(tensor, m)):
-        questions.append(Gram(mode, None))
-        widths[mode] = ranks[mode]
-        if view_bytes(tensor, widths, tuple(compressed(widths))) <= tensor.budget.room:
-            break
-    held = view_bytes(tensor, widths, tuple(compressed(widths)))
-    tensor.budget.require(held, "the truncated tensor", 'use method="auto"')
-    questions.append(_projection(_factors(tensor, widths)))
-    return Outline(questions, ranks, math.prod(_core(tensor, ranks)), len(questions), 0, 1)
+    found = Hosvd(tensor, ranks, 0).streamed(lambda m: _blank(tensor.shape[m], ranks[m] or 0))
+    questions: list[Question] = [Gram(mode, None) for mode in found]
+    questions.append(_projection([*map(found.get, range(tensor.ndim))]))
+    return Outline(
+        questions, ranks, math.prod(core_shape(ranks, tensor.shape)), len(questions), 0, 1
+    )
 
 
 def _one_pass(tensor: BlockedTensor, ranks: Ranks) -> Outline:
     widths = [w and h and w + h for w, h in zip(*OnePass(tensor, ranks, 0).widths())]
     question = _projection(_factors(tensor, widths), [(m,) for m in compressed(ranks)])
-    return Outline([question], widths, math.prod(_core(tensor, ranks)), 1, 0, 1)
+    return Outline([question], widths, math.prod(core_shape(ranks, tensor.shape)), 1, 0, 1)
 
 
 def _then(start: Outline, questions: list[Question], first: float, sweeps: int) -> Outline:
@@ -101,7 +106,11 @@ def tucker_outline(
     start = _subspace(tensor, ranks)
     if isinstance(solver, SubspaceIteration):
         return start
-    factors, modes, core = _factors(tensor, ranks), compressed(ranks), _core(tensor, ranks)
+    factors, modes, core = (
+        _factors(tensor, ranks),
+        compressed(ranks),
+        core_shape(ranks, tensor.shape),
+    )
     if tensor.has_gaps:
         rows: list[Question] = [RowEquations(Tucker(_blank(*core), factors), m) for m in modes]
         return _then(start, rows, 6 + len(rows), 10)

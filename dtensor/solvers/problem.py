@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, Factors
-from dtensor.solvers.cp.updates import Penalties
+from dtensor.solvers.cp.penalties import Penalties
 from dtensor.solvers.tucker.truncation import Ranks
 
 

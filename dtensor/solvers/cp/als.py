@@ -11,9 +11,10 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.kernels.subspaces import orthonormal
-from dtensor.solvers.cp.updates import Penalties, least_squares, noise_variance, times
+from dtensor.solvers.cp.penalties import Penalties
 from dtensor.solvers.driver import Solver, State, assess, relative_gain
 from dtensor.solvers.momentum import extrapolated
+from dtensor.solvers.rows import least_squares, noise_variance, times
 from dtensor.solvers.tree import mttkrps
 
 

@@ -16,8 +16,8 @@ from dtensor.solvers.cp.als import Als, exact_equations, normalized
 from dtensor.solvers.cp.compressed import CompressedCp
 from dtensor.solvers.cp.starts import best_of, numbered_start
 from dtensor.solvers.driver import Solver, State, iterate
+from dtensor.solvers.level import better_level
 from dtensor.solvers.problem import CpProblem
-from dtensor.solvers.tucker.gappy import better_level
 
 _TRIAL_SWEEPS = 20
 _CHEAP_BYTES = 2**24  # of a sparse tensor on which several starts take no noticeable time

@@ -15,7 +15,7 @@ from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.solvers.cp.als import normalized, random_start
 from dtensor.solvers.cp.probe import Probe, terms
-from dtensor.solvers.cp.updates import pseudo_inverse
+from dtensor.solvers.rows import pseudo_inverse
 
 _PIVOTS = 8
 _CLEAR = 0.03  # of the squared residual, that a new component must explain

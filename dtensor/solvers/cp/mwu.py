@@ -22,8 +22,6 @@ from dtensor.solvers.cp.sketched import (
     Gauge,
     SketchedSolver,
     Sketching,
-    check_choice,
-    check_share,
 )
 from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver, State, rounding_error
@@ -95,14 +93,14 @@ class MWU(Sketching):
         if self.rates is not None:
             if np.ndim(self.rates) != 1 or not len(self.rates):
                 raise ValueError(f"rates must be a sequence of numbers, not {self.rates!r}.")
-            rates = {1.0, *(check_share(rate, "Each of rates") for rate in self.rates)}
+            rates = {1.0, *(options.share(rate, "Each of rates") for rate in self.rates)}
             object.__setattr__(self, "rates", tuple(sorted(rates)))
         for name in ("guarded", "learn"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
-        check_choice(self.clock, "clock", ("work", "wall"))
+        options.choice(self.clock, "clock", ("work", "wall"))
         if self.epsilon is not None:
-            check_share(self.epsilon, "epsilon")
+            options.share(self.epsilon, "epsilon")
         if self.eta is not None:
             options.number(self.eta, "eta")
         if self.patience is not None:

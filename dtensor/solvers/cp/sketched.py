@@ -17,24 +17,13 @@ from dtensor.solvers.cp.probe import Probe, read_probe
 from dtensor.solvers.cp.rates import PROJECTIONS, default_rates, sketch_size
 from dtensor.solvers.cp.sketches import SKETCHES, sketched_equations
 from dtensor.solvers.cp.starts import from_starts
-from dtensor.solvers.cp.updates import least_squares
 from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
 from dtensor.solvers.problem import CpProblem
+from dtensor.solvers.rows import least_squares
 
 _PATIENCE = 20  # sweeps over which a fixed rate must show progress
 PROBE, SKETCH, CHOICE = range(3)  # independent random streams
 Gauge = Callable[[Kruskal], float]
-
-
-def check_choice(value: Any, name: str, choices: Any) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_share(value: Any, name: str) -> float:
-    if not 0 < options.number(value, name) <= 1:
-        raise ValueError(f"{name} must be above 0 and at most 1, not {value}.")
-    return float(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +35,8 @@ class Sketching:
     strength: float = 1e-3
 
     def __post_init__(self) -> None:
-        check_choice(self.sketch, "sketch", SKETCHES)
-        check_choice(self.regularization, "regularization", ("proximal", "tikhonov", None))
+        options.choice(self.sketch, "sketch", SKETCHES)
+        options.choice(self.regularization, "regularization", ("proximal", "tikhonov", None))
         options.number(self.strength, "strength")
 
     def solve(self, mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
@@ -93,7 +82,7 @@ class SketchedALS(Sketching):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.rate is not None:
-            check_share(self.rate, "rate")
+            options.share(self.rate, "rate")
 
     def solver(self, tensor: BlockedTensor, problem: CpProblem) -> Solver:
         rate = self.rate or default_rates(tensor.shape, problem.rank)[-2]

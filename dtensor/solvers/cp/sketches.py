@@ -15,7 +15,7 @@ from dtensor.kernels.products import Array
 from dtensor.solvers.cp.als import exact_equations
 from dtensor.solvers.cp.probe import terms
 from dtensor.solvers.cp.rates import Size, sketch_size
-from dtensor.solvers.cp.updates import pseudo_inverse
+from dtensor.solvers.rows import pseudo_inverse
 
 Generator = np.random.Generator
 Sketch = Callable[[BlockedTensor, Sequence[Array], int, Size, Generator], tuple[Array, Array]]

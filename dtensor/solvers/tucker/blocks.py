@@ -21,6 +21,7 @@ from dtensor.kernels.products import (
     contract,
     energy,
     expand,
+    gram_matrices,
     project,
     unfold,
     without,
@@ -58,10 +59,6 @@ class Block(NamedTuple):
 
 Update = Callable[[Block, Tucker], Array]
 """A block's next value, given the block and the model that it belongs to."""
-
-
-def gram_matrices(factors: Factors) -> list[Array | None]:
-    return [None if f is None else f.T @ f for f in factors]
 
 
 def hessian_matrices(core: Array, grams: Factors, mode: int | None) -> Factors:

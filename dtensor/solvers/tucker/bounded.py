@@ -13,6 +13,7 @@ from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
     Ranks,
     compressed,
+    core_shape,
     corner,
     dropped_energy,
     parameters,
@@ -109,7 +110,7 @@ class ErrorBounded(SubspaceIteration):
 
     def _grown(self, ranks: Ranks, modes: Sequence[int]) -> list[int | None] | None:
         """Ranks up to twice as large in `modes`, if memory and the shape allow any."""
-        widths = [w or n for w, n in zip(self.widths(ranks), self.tensor.shape)]
+        widths = core_shape(self.widths(ranks), self.tensor.shape)
         for growth in (2, 1.5, 1.2, 1.05):
             larger = list(ranks)
             for mode in set(modes):
@@ -125,7 +126,7 @@ class ErrorBounded(SubspaceIteration):
 
     def _fits(self, ranks: Ranks) -> bool:
         widths = self.widths(ranks)
-        core = math.prod(w or n for w, n in zip(widths, self.tensor.shape))
+        core = math.prod(core_shape(widths, self.tensor.shape))
         factors = sum(w * n for w, n in zip(widths, self.tensor.shape) if w)
         return self.tensor.budget.allows(8 * (2 * core + factors))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.products import Array, energy, project, unfold
+from dtensor.kernels.products import Array, energy, project, storage_axes, unfold
 from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
 from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.schedule import view_bytes
@@ -98,8 +98,7 @@ def with_scouts(
     faintly to compete for a place in a basis, so it is given one for the next pass.
     """
     if len(contracted) == 1:
-        probes = np.moveaxis(view, contracted[0], 0)[-PROBES:]
-        seen = np.moveaxis(np.stack(list(probes)), 0, contracted[0])
+        seen = np.moveaxis(np.moveaxis(view, contracted[0], 0)[-PROBES:].copy(), 0, contracted[0])
     else:
         # One random mixture stands for a mode's basis, and its probes for all that lies outside.
         mixtures: list[Array | None] = [None] * view.ndim
@@ -111,7 +110,7 @@ def with_scouts(
                 view.dtype
             )
         seen = project(view, mixtures)
-    order = sorted(range(view.ndim), key=lambda mode: -seen.strides[mode])
+    order = storage_axes(seen.strides)
     scouted = list(bases)
     for mode, (basis, rank) in enumerate(zip(bases, ranks)):
         if basis is None or rank is None or mode in contracted:

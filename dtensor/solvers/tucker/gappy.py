@@ -11,26 +11,34 @@ from typing import Any
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
-from dtensor.kernels.forms import Form, Kruskal, Tucker
+from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import Array, contract, energy, expand, unfold, without
 from dtensor.kernels.subspaces import outside
-from dtensor.solvers.cp.updates import (
+from dtensor.solvers.driver import Solver, State, assess, iterate, relative_gain, rounding_error
+from dtensor.solvers.level import better_level
+from dtensor.solvers.momentum import extrapolated
+from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.rows import (
     held_back,
     least_squares,
     noise_variance,
     pseudo_inverse,
     times,
 )
-from dtensor.solvers.driver import Solver, State, assess, iterate, relative_gain, rounding_error
-from dtensor.solvers.momentum import extrapolated
-from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.tucker.steps import conjugate
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import Ranks, compressed, corner, parameters, shrink
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    compressed,
+    core_shape,
+    corner,
+    parameters,
+    shrink,
+)
 
 _CORE_STEPS = 2
 _GRADIENT_STEPS = 5
 _WELL_OBSERVED = 20  # observations per parameter
-_LEVEL_SHARE = 0.1  # of the squared norm; a mean that explains less does not deserve a column
 
 
 class GappyTucker(Solver):
@@ -66,7 +74,7 @@ class GappyTucker(Solver):
             return self._from_level(level) if (level := better_level(self.tensor, rough)) else rough
         if problem.init_core is not None:
             return _orthonormal(Tucker(problem.init_core * self.tensor.scale, problem.init))
-        shape = [r or n for r, n in zip(problem.ranks, self.tensor.shape)]
+        shape = core_shape(problem.ranks, self.tensor.shape)
         return _orthonormal(Tucker(np.zeros(shape), problem.init))
 
     def _descend(self, model: Tucker) -> tuple[Tucker, State | None]:
@@ -134,15 +142,11 @@ class GappyTucker(Solver):
 
     def _better_core(self, model: Tucker) -> Array:
         tensor, (core, factors) = self.tensor, model
-        direction = descent = tensor.misfit(model).project(factors)
-        for _ in range(_CORE_STEPS):
-            image = -tensor.misfit(Tucker(direction, factors), data=0).project(factors)
-            size, curvature = energy(descent), float(np.vdot(direction, image))
-            if not curvature > 0:
-                break
-            core, descent = core + size / curvature * direction, descent - size / curvature * image
-            direction = descent + energy(descent) / size * direction
-        return core
+
+        def hessian(direction: Array) -> Array:
+            return -tensor.misfit(Tucker(direction, factors), data=0).project(factors)
+
+        return conjugate(hessian, core, -tensor.misfit(model).project(factors), _CORE_STEPS)
 
 
 class GappyBounded(GappyTucker):
@@ -201,23 +205,6 @@ class GappyBounded(GappyTucker):
                 if error <= self.bound:
                     return State(model, error, carry={"objective": error**2})
         return state
-
-
-def better_level(tensor: BlockedTensor, rough: Form) -> Kruskal | None:
-    """The mean as a model, if it is a better start than `rough`, a fit with zeros in the gaps.
-
-    Where the observations are few and clustered, as ratings are, `rough` shows where they lie
-    rather than what they are.
-    """
-    if 2 * tensor.count > tensor.size or not tensor.meter.allows(4 * tensor.ndim):
-        return None
-    units = [np.full((n, 1), n**-0.5) for n in tensor.shape]
-    along = tensor.project(units).item()
-    weight = along * (tensor.size / max(tensor.count, 1))
-    explained = weight * along / (tensor.energy or 1)
-    if explained < _LEVEL_SHARE or tensor.error(rough) ** 2 < 1 - explained:
-        return None
-    return Kruskal(np.array([abs(weight)]), [np.sign(weight) * units[0], *units[1:]])
 
 
 def _scaled_step(tensor: BlockedTensor, model: Tucker) -> tuple[float, float, Tucker]:

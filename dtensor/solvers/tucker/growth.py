@@ -11,10 +11,10 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, energy, only, project, unfold, without
-from dtensor.kernels.subspaces import orthonormal, outside
+from dtensor.kernels.products import energy, gram_matrices, only, project, unfold, without
+from dtensor.kernels.subspaces import extended, outside
 from dtensor.solvers.driver import can_subtract, iterate, uncertainty
-from dtensor.solvers.tucker.blocks import Block, factor_target, gram_matrices, hessian_matrices
+from dtensor.solvers.tucker.blocks import Block, factor_target, hessian_matrices
 from dtensor.solvers.tucker.nonnegative import fit_compressed
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.singleshot import INNER_STEPS, Exact
@@ -23,6 +23,7 @@ from dtensor.solvers.tucker.subspace import PROBES, SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
     Ranks,
     best_rotations,
+    capped,
     compressed,
     corner,
     dropped_energy,
@@ -112,7 +113,7 @@ def absorb(
     plan = plan._replace(spare=(plan.spare + 1) // 2)
     new, missed = steady_summary(past, distance, tensor, mode, plan) or summary(tensor, plan)
     bases = [
-        None if u is None else v if m == mode else _joint_basis(u, v)
+        None if u is None else v if m == mode else extended(u, v)
         for m, (u, v) in enumerate(zip(past.factors, new.factors))
     ]
     sizes = [n if b is None else b.shape[1] for n, b in zip(tensor.shape, bases)]
@@ -161,17 +162,6 @@ def _unseen(past: Tucker, new: Tucker, mode: int) -> float:
         for m, (u, v) in pairs
         if u is not None and v is not None
     ) / (energy(core) or 1.0)
-
-
-def _joint_basis(old: Array, new: Any) -> Array:
-    """`old`, then orthonormal columns for what else `new` spans."""
-    basis = orthonormal(np.hstack([old, new]))
-    basis[:, : old.shape[1]] = old
-    return basis
-
-
-def capped(ranks: Ranks, shape: Sequence[int]) -> list[int | None]:
-    return [r and min(r, n) for r, n in zip(ranks, shape)]
 
 
 def truncated(

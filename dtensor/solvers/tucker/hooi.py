@@ -10,7 +10,7 @@ from dtensor.kernels.products import Factors, contract, energy, unfold
 from dtensor.kernels.subspaces import improve, leading, orthonormal
 from dtensor.solvers.driver import Solver, State, assess
 from dtensor.solvers.tree import projections
-from dtensor.solvers.tucker.truncation import compressed
+from dtensor.solvers.tucker.truncation import compressed, widths_of
 
 _EXACT_SVD = 1024  # the shorter side of an unfolding up to which its SVD is cheap beside a pass
 
@@ -32,7 +32,7 @@ class Hooi(Solver):
             return replace(self.start.sweep(None, 0), change=None, carry={})
         else:
             factors = [None if f is None else orthonormal(f) for f in self.start]
-        modes = compressed([None if f is None else f.shape[1] for f in factors])
+        modes = compressed(widths_of(factors))
         for mode, view in projections(self.tensor, factors, modes):
             view = view.astype(np.float64, copy=False)
             matrix = unfold(view, mode)

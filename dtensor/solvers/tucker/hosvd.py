@@ -1,5 +1,7 @@
 """ST-HOSVD (Vannieuwenhoven, Vandebril and Meerbergen, 2012)."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
@@ -30,21 +32,12 @@ class Hosvd(Solver):
 
     def sweep(self, state: State | None, number: int) -> State:
         tensor = self.tensor
-        factors: list[Array | None] = [None] * tensor.ndim
-        # A mode that no task can span waits until the others have brought the tensor into memory.
-        modes = sorted(compressed(self.ranks), key=lambda mode: not self.by_gram(tensor, mode))
-        while modes and self.by_gram(tensor, modes[0]):
-            mode = modes.pop(0)
-            factors[mode] = self._from_gram(tensor, mode)
-            if self._held(factors) <= tensor.budget.room:
-                break
-        if modes and not any(f is not None for f in factors):
-            remedy = 'use method="auto", which needs no Gram matrix of a whole mode'
-        else:
-            remedy = 'use method="auto"' if modes else "lower the rank or raise max_error"
-        tensor.budget.require(self._held(factors), "the truncated tensor", remedy)
+        streamed = self.streamed(lambda mode: self._from_gram(tensor, mode))
+        factors = [*map(streamed.get, range(tensor.ndim))]
         core = tensor.project(factors).astype(np.float64, copy=False)
-        for mode in modes:
+        # A mode that no task could span waits until the others have shrunk the tensor.
+        waiting = [mode for mode in compressed(self.ranks) if mode not in streamed]
+        for mode in sorted(waiting, key=lambda mode: not self.by_gram(tensor, mode)):
             view = tensor.holding(core)
             if self.by_gram(view, mode):
                 factors[mode] = basis = self._from_gram(view, mode)
@@ -56,9 +49,26 @@ class Hosvd(Solver):
             return assess(tensor, model, energy(core))
         return within_bound(tensor, model, self.max_error)[0]
 
-    def _held(self, factors: list[Array | None]) -> int:
-        widths = [None if f is None else f.shape[1] for f in factors]
-        return view_bytes(self.tensor, widths, tuple(compressed(widths)))
+    def streamed(self, find: Callable[[int], Array]) -> dict[int, Array]:
+        """The factors that `find` gives for the first modes, until the truncated tensor fits."""
+        tensor, modes = self.tensor, compressed(self.ranks)
+        found: dict[int, Array] = {}
+        held = view_bytes(tensor, self.ranks, ())
+        for mode in (mode for mode in modes if self.by_gram(tensor, mode)):
+            found[mode] = find(mode)
+            held = held // tensor.shape[mode] * found[mode].shape[1]
+            if held <= tensor.budget.room:
+                break
+        if not found:
+            remedy = 'use method="auto", which needs no Gram matrix of a whole mode'
+        else:
+            remedy = (
+                "lower the rank or raise max_error"
+                if len(found) == len(modes)
+                else 'use method="auto"'
+            )
+        tensor.budget.require(held, "the truncated tensor", remedy)
+        return found
 
     @staticmethod
     def by_gram(tensor: BlockedTensor, mode: int) -> bool:

@@ -9,15 +9,15 @@ import scipy.linalg
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, Factors, energy, expand, project
+from dtensor.kernels.products import Array, Factors, energy, expand, gram_matrices, project
 from dtensor.kernels.subspaces import orthonormal
 from dtensor.solvers.driver import Solver, State, iterate
 from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.rows import hals
 from dtensor.solvers.tucker.blocks import (
     Block,
     constrained,
     exact_sweep,
-    gram_matrices,
     orthonormalized,
     scored,
     sweep_blocks,
@@ -39,8 +39,6 @@ class NonnegativeTucker(Solver):
     orthonormal = False
 
     def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
-        if problem.max_error is not None:
-            raise ValueError("A non-negative fit cannot guarantee max_error. Give rank.")
         super().__init__(tensor, problem.seed)
         self.problem = problem
 
@@ -176,25 +174,8 @@ def _solve(modes: Sequence[int], effort: int, block: Block, model: Tucker) -> Ar
         return block.value - project(block.gradient, inverses)
     if block.mode is None:
         return nonnegative_core(block, effort * _CORE_STEPS)
-    return _hals(block, effort * _HALS_ROUNDS)
-
-
-def _hals(block: Block, rounds: int) -> Array:
-    """Each column in turn becomes the best non-negative one for the others."""
     gram = np.asarray(block.matrices[1])
-    diagonal = gram.diagonal()
-    live = np.flatnonzero(diagonal > 1e-30 * diagonal.max())
-    targets, weights = (
-        block.target.T[live] / diagonal[live, None],
-        gram[live] / diagonal[live, None],
-    )
-    weights[np.arange(len(live)), live] = 0
-    columns = block.value.T.copy()
-    work = [(columns[r], target, weight) for r, target, weight in zip(live, targets, weights)]
-    for _ in range(rounds):
-        for column, target, weight in work:
-            np.maximum(target - weight @ columns, 0, out=column)
-    return columns.T
+    return hals(gram, block.target, block.value, True, rounds=effort * _HALS_ROUNDS)
 
 
 def nonnegative_core(block: Block, steps: int) -> Array:

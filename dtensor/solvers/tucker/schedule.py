@@ -1,10 +1,13 @@
 """Which modes each pass of the default Tucker contracts. Decided from shapes and chunks alone."""
 
 import math
+from typing import NamedTuple
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape
+
+_LONG = 4  # a mode is long if its slices have at most this many times its size
 
 
 def view_bytes(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> int:
@@ -14,7 +17,33 @@ def view_bytes(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> int:
     return math.prod(sizes) * tensor.precision.itemsize
 
 
-def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | None:
+class Schedule(NamedTuple):
+    """With neither field set, each pass gathers every mode's own view."""
+
+    along: int | None = None
+    """A long mode, which each pass updates and contracts."""
+    sets: tuple[Modes, Modes] | None = None
+    """The modes that passes contract in turn."""
+
+
+def schedule(tensor: BlockedTensor, widths: Ranks) -> Schedule:
+    mode = _long_mode(tensor, widths)
+    return Schedule(sets=_alternation(tensor, widths)) if mode is None else Schedule(along=mode)
+
+
+def _long_mode(tensor: BlockedTensor, widths: Ranks) -> int | None:
+    """A mode with many small slices, which one pass can both update and contract."""
+    mode = max(tensor.source.axes, key=lambda m: tensor.shape[m] if widths[m] else 0)
+    length, width = tensor.shape[mode], widths[mode] or 0
+    # Such a pass takes two products. In memory, that pays only if the other modes are short.
+    if tensor.source.resident and length < 8 * sorted(tensor.shape)[-2]:
+        return None
+    # Each tile returns `width` slices, so it should hold many more.
+    many = _LONG * length**2 >= tensor.size and length >= 16 * width
+    return mode if many and tensor.holds_slices(mode, 16 * width) else None
+
+
+def _alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | None:
     """Two disjoint sets of modes, such that contracting either leaves a view that fits in memory.
 
     `None` if there are no such sets, as with three long modes or a very long one.
@@ -57,7 +86,7 @@ def alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | N
 
 def core_is_heavy(tensor: BlockedTensor, widths: Ranks) -> bool:
     """Whether a sweep over a core of these widths costs a fair part of a pass."""
-    entries = math.prod(w or n for w, n in zip(widths, tensor.shape))
+    entries = math.prod(core_shape(widths, tensor.shape))
     return tensor.source.local and entries > max(2**17, tensor.size / 200)
 
 
@@ -68,7 +97,7 @@ def random_widths(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> Ra
     return wider if view_bytes(tensor, wider, contracted) <= tensor.budget.room else widths
 
 
-def long_modes(tensor: BlockedTensor, widths: Ranks) -> list[int]:
+def oversized_views(tensor: BlockedTensor, widths: Ranks) -> list[int]:
     """The modes whose own view is too large, even with all the others contracted."""
     modes = compressed(widths)
     return [

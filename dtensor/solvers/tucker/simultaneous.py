@@ -11,8 +11,16 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, energy, project, unfold, without
 from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step, widen
 from dtensor.solvers.driver import can_subtract
-from dtensor.solvers.tucker.schedule import long_modes
-from dtensor.solvers.tucker.truncation import Ranks, best_rotations, compressed, narrow, rotate
+from dtensor.solvers.tucker.schedule import oversized_views
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    best_rotations,
+    compressed,
+    core_shape,
+    narrow,
+    rotate,
+    widths_of,
+)
 from dtensor.solvers.tucker.updates import update
 
 
@@ -38,10 +46,10 @@ def update_all(
 ) -> Step:
     """If `cold`, the bases are random. `tol` is a gain in squared norm too small to pursue."""
     modes = compressed(ranks)
-    widths = [None if basis is None else basis.shape[1] for basis in bases]
-    shape = [w or n for w, n in zip(widths, tensor.shape)]
+    widths = widths_of(bases)
+    shape = core_shape(widths, tensor.shape)
     # A view that is itself too large is reduced to one step of power iteration.
-    against = {m: _row_space(guess, shape, m, ranks, rng) for m in long_modes(tensor, widths)}
+    against = {m: _row_space(guess, shape, m, ranks, rng) for m in oversized_views(tensor, widths)}
     keeps = [(mode,) for mode in modes]
     *views, core = tensor.views(bases, [*keeps, ()], [*map(against.get, modes), None])
     core = core.astype(np.float64)

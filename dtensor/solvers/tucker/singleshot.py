@@ -11,7 +11,7 @@ from dtensor import options
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.blocked.slices import Slices, slabs, widest_choice
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, energy, project, without
+from dtensor.kernels.products import Array, energy, gram_matrices, project, without
 from dtensor.solvers.driver import Solver, State
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker.blocks import (
@@ -20,7 +20,6 @@ from dtensor.solvers.tucker.blocks import (
     constrained,
     exact_sweep,
     factor_target,
-    gram_matrices,
     hessian_matrices,
     off_plateau,
     orthonormalized,
@@ -29,7 +28,7 @@ from dtensor.solvers.tucker.blocks import (
 )
 from dtensor.solvers.tucker.nonnegative import given_start, known_error, sketched_start
 from dtensor.solvers.tucker.steps import cubic_step, follow, line_search
-from dtensor.solvers.tucker.truncation import compressed
+from dtensor.solvers.tucker.truncation import compressed, core_shape
 
 INNER_STEPS = 10
 _SKETCH_PASSES = 3  # the fewest that find an event which the first sample missed
@@ -82,8 +81,7 @@ class Singleshot:
     gamma: float = 1.1
 
     def __post_init__(self) -> None:
-        if not 0 < options.number(self.fraction, "fraction") <= 1:
-            raise ValueError(f"fraction must be above 0 and at most 1, not {self.fraction}.")
+        options.share(self.fraction, "fraction")
         if self.mode is not None:
             options.integer(self.mode, "mode", -np.iinfo(np.int32).max)
         if self.step not in ("line-search", "paper") and (
@@ -94,8 +92,7 @@ class Singleshot:
             )
         if self.inner_steps is not None:
             options.integer(self.inner_steps, "inner_steps")
-        if self.start not in ("sketch", "random"):
-            raise ValueError(f'start must be "sketch" or "random", not {self.start!r}.')
+        options.choice(self.start, "start", ("sketch", "random"))
         options.integer(self.closing_sweeps, "closing_sweeps", 0)
         if np.shape(self.delta) != (2,) or not 0 <= self.delta[0] < self.delta[1]:
             raise ValueError(f"delta must be a pair with 0 ≤ δ₁ < δ₂, not {self.delta!r}.")
@@ -107,8 +104,6 @@ class Singleshot:
         return "singleshot" if self.fraction == 1 else "singleshot-inexact"
 
     def solver(self, tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
-        if problem.max_error is not None:
-            raise ValueError(f'method={self.name!r} needs a rank. For max_error, use "auto".')
         return (Exact if self.fraction == 1 else Inexact)(tensor, problem, self)
 
 
@@ -143,7 +138,7 @@ class Exact(Solver):
             return given_start(tensor, problem)
         if self.settings.start == "sketch":
             return sketched_start(tensor, problem, 1e-3, _SKETCH_PASSES)
-        shape = [r or n for r, n in zip(problem.ranks, tensor.shape)]
+        shape = core_shape(problem.ranks, tensor.shape)
         drawn: list[Any] = [
             r and self.draw(m, (tensor.shape[m], r)) for m, r in enumerate(problem.ranks)
         ]

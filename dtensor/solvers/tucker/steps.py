@@ -1,4 +1,4 @@
-"""Gradient steps on one block, none of which reads data.
+"""Gradient steps on one block.
 
 Along a direction D, f changes by −ηg + ½η²h, with slope g = ⟨∇f, D⟩ and curvature h.
 """
@@ -19,19 +19,24 @@ _SOLVED = 1e-28  # a squared gradient this far below the target's is rounding
 
 def line_search(block: Block, steps: int, nonnegative: bool) -> Array:
     """Take `steps` steps, each to the least f on its line. The first follows the gradient."""
-    return (_projected if nonnegative else _conjugate)(block, steps)
+    if nonnegative:
+        return _projected(block, steps)
+    return conjugate(
+        block.hessian, block.value, block.gradient, steps, _SOLVED * energy(block.target)
+    )
 
 
-def _conjugate(block: Block, steps: int) -> Array:
+def conjugate(
+    hessian: Callable[[Array], Array], value: Array, gradient: Array, steps: int, floor: float = 0.0
+) -> Array:
     """Conjugate directions, which solve for a factor in as many steps as it has columns."""
-    value, gradient = block.value, block.gradient
-    direction, size, floor = gradient, energy(gradient), _SOLVED * energy(block.target)
+    direction, size = gradient, energy(gradient)
     for _ in range(steps):
         if size <= floor:
             break
         length = math.sqrt(energy(direction))  # unit directions keep the curvature in range
         unit = direction / length
-        bent = block.hessian(unit)
+        bent = hessian(unit)
         if not (curvature := np.vdot(unit, bent)) > 0:
             break
         step = np.vdot(gradient, unit) / curvature

@@ -1,8 +1,9 @@
 """The default Tucker: HOOI with spare columns, arranged to get the most from each pass.
 
-Where a view with one or a few modes contracted fits in memory, passes alternate between two
-such views, and all other modes are updated on the view. Where none fits, each pass gathers
-every mode's own small view, and all modes are updated at once.
+A long mode with small slices is updated and contracted in the same pass. Otherwise, where a view
+with one or a few modes contracted fits in memory, passes alternate between two such views, and all
+other modes are updated on the view. Where none fits, each pass gathers every mode's own small view,
+and all modes are updated at once.
 """
 
 import math
@@ -15,13 +16,14 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Factors, energy, only
+from dtensor.kernels.products import Array, Factors, energy, only
 from dtensor.kernels.subspaces import orthonormal, widen
-from dtensor.solvers.driver import Solver, State, assess, relative_gain
+from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_scouts
-from dtensor.solvers.tucker.schedule import alternation, core_is_heavy, random_widths
+from dtensor.solvers.tucker.long_mode import row_basis, update_long
+from dtensor.solvers.tucker.schedule import core_is_heavy, random_widths, schedule
 from dtensor.solvers.tucker.simultaneous import update_all
-from dtensor.solvers.tucker.truncation import Ranks, compressed, corner
+from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape, corner
 from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
 
 
@@ -59,37 +61,26 @@ class SubspaceIteration(Solver):
             usual = [PROBES] * len(shape)
         for spares in (usual, [PROBES] * len(shape), [0] * len(shape)):
             widths = [r and min(r + spare, n) for r, spare, n in zip(ranks, spares, shape)]
-            if self.tensor.budget.allows(4 * 8 * math.prod(w or n for w, n in zip(widths, shape))):
+            if self.tensor.budget.allows(4 * 8 * math.prod(core_shape(widths, shape))):
                 break
         return widths
 
     def sweep(self, state: State | None, number: int) -> State:
         tensor, rng = self.tensor, self.rng(number)
-        carry = state.carry if state else {}
-        ranks = carry.get("ranks", self.ranks)
+        ranks = state.carry.get("ranks", self.ranks) if state else self.ranks
         widths = self.widths(ranks)
-        known = carry.get("bases") or self.init or [None] * tensor.ndim
         if state is None:
-            known = [None if f is None else orthonormal(f) for f in known]
-        error = state.error if state else 0.0
-        sets = alternation(tensor, widths)
+            known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
+        else:
+            known = state.carry["bases"]
+        along, sets = schedule(tensor, widths)
+        if along is not None:
+            return self._along(along, known, ranks, state, rng)
         if sets is None:
             return self._all_modes(self.padded(known, widths, rng), ranks, state, number, rng)
         if state is None:
             return self._first_view(known, ranks, sets, rng)
-        stale = carry.get("contracted", ())
-        contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
-        if carry.get("gap") and not set(contracted) & set(stale):
-            # Only the stale modes can still gain, and a view of those alone is far smaller.
-            contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
-        order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
-        new = self._one_view(self.padded(known, widths, rng), ranks, contracted, order, error, rng)
-        if carry.get("gap") and error:
-            # What the sample's noise had cost is now regained, and will not be gained again.
-            # A larger allowance could hide the first sign of a component that the sample missed.
-            allowance = min(carry["excess"], self.tol)
-            return replace(new, change=max(1 - new.error / error - allowance, 0.0))
-        return new
+        return self._next_view(self.padded(known, widths, rng), ranks, sets, state, rng)
 
     def padded(self, bases: Factors, widths: Ranks, rng: np.random.Generator) -> list[Any]:
         """`bases` cut or filled with random columns to `widths`."""
@@ -129,39 +120,86 @@ class SubspaceIteration(Solver):
         other = sets[sets[0] == contracted]  # the next pass contracts these, so they come last
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
-        probed = known[contracted[0]] is not None
-        state = self._one_view(bases, ranks, contracted, order, 0.0, rng, self.init is None, probed)
-        return replace(state, carry={**state.carry, "excess": excess})
+        view = tensor.project(only(bases, contracted))
+        wide, ranks, gap = self._on_view(view, bases, ranks, order, None, rng)
+        bases, probed = list(wide.factors), known[contracted[0]] is not None
+        if probed:
+            bases = with_scouts(bases, ranks, view, contracted, rng)
+        ahead = {"bases": bases, "contracted": contracted, "gap": probed and gap, "excess": excess}
+        return self.conclude(wide, ranks, ahead)
 
-    def _one_view(
+    def _next_view(
         self,
         bases: list[Any],
         ranks: Ranks,
-        contracted: Modes,
-        order: list[int],
-        error: float,
+        sets: Sequence[Modes],
+        old: State,
         rng: np.random.Generator,
-        cold: bool = False,
-        probed: bool = False,
     ) -> State:
-        tensor = self.tensor
-        values = tensor.project(only(bases, contracted))
-        view = tensor.holding(values)
-        error = error or math.sqrt(max(1 - energy(values) / (tensor.energy or 1), 0))
-        tol = self._negligible(error)
-        brief = core_is_heavy(tensor, ranks)
-        wide = refine(view, bases, ranks, order, tol, rng, cold, brief)
+        stale, gap = old.carry.get("contracted", ()), old.carry.get("gap")
+        contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
+        if gap and not set(contracted) & set(stale):
+            # Only the stale modes can still gain, and a view of those alone is far smaller.
+            contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
+        order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
+        view = self.tensor.project(only(bases, contracted))
+        wide, ranks, _ = self._on_view(view, bases, ranks, order, old, rng)
+        new = self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
+        if not (gap and old.error):
+            return new
+        # What the sample's noise had cost is now regained, and will not be gained again.
+        # A larger allowance could hide the first sign of a component that the sample missed.
+        allowance = min(old.carry["excess"], self.tol)
+        return replace(new, change=max(1 - new.error / old.error - allowance, 0.0))
+
+    def _along(
+        self, mode: int, known: Factors, ranks: Ranks, old: State | None, rng: np.random.Generator
+    ) -> State:
+        tensor, widths = self.tensor, self.widths(ranks)
+        width, order = widths[mode] or 0, [m for m in compressed(ranks) if m != mode]
+        last = old.carry.get("view") if old else None
+        given = last is None and known[mode] is not None  # by `init`, or by another schedule
+        if given:
+            bases = self.padded(known, widths, rng)
+            view, halfway = tensor.project(only(bases, [mode])).astype(np.float64), 0.0
+        else:
+            bases = self.padded(
+                known, [w if m in order else None for m, w in enumerate(widths)], rng
+            )
+            rows = row_basis(tensor, last, bases, ranks, mode, width, rng)
+            bases[mode], view, halfway = update_long(tensor, mode, rows, ranks, width, rng)
+        wide, ranks, _ = self._on_view(view, bases, ranks, order, old, rng)
+        ahead = {"bases": wide.factors, "contracted": (mode,), "view": view}
+        new = self.conclude(wide, ranks, ahead)
+        if given:
+            return replace(new, change=math.inf)
+        if not (old and old.error and self.fixed_ranks and can_subtract(tensor, new.error**2)):
+            return new
+        # If the sweep's second half gained next to nothing, no pass is spent on confirming that.
+        second_half = relative_gain(tensor, energy(new.form.core) - halfway, new.error)
+        return replace(new, change=min(1 - new.error / old.error, 10 * second_half))
+
+    def _on_view(
+        self,
+        values: Array,
+        bases: list[Any],
+        ranks: Ranks,
+        order: list[int],
+        old: State | None,
+        rng: np.random.Generator,
+    ) -> tuple[Tucker, Ranks, bool]:
+        """Update the modes in `order`. Gives the wide model, its ranks and whether it `has_gap`."""
+        tensor, view = self.tensor, self.tensor.holding(values)
+        error = (old and old.error) or math.sqrt(max(1 - view.energy / (tensor.energy or 1), 0))
+        tol, cold = self._negligible(error), old is None and self.init is None
+        wide = refine(view, bases, ranks, order, tol, rng, cold, core_is_heavy(tensor, ranks))
         again = False
         while larger := self.larger_ranks(view, wide, ranks, order, again):
             ranks, again = larger, True
             start = self.padded(wide.factors, self.widths(ranks), rng)
-            start = [b if m in contracted else start[m] for m, b in enumerate(bases)]
+            start = [start[m] if m in order else basis for m, basis in enumerate(bases)]
             wide = refine(view, start, ranks, order, tol, rng, False, core_is_heavy(tensor, ranks))
-        bases = list(wide.factors)
-        if probed:
-            bases = with_scouts(bases, ranks, values, contracted, rng)
-        gap = probed and has_gap(wide.core, ranks, tol)
-        return self.conclude(wide, ranks, {"bases": bases, "contracted": contracted, "gap": gap})
+        return wide, ranks, has_gap(wide.core, ranks, tol)
 
     def _all_modes(
         self,

@@ -16,6 +16,18 @@ def compressed(ranks: Ranks) -> list[int]:
     return [mode for mode, rank in enumerate(ranks) if rank is not None]
 
 
+def capped(ranks: Ranks, shape: Sequence[int]) -> list[int | None]:
+    return [r and min(r, n) for r, n in zip(ranks, shape)]
+
+
+def core_shape(ranks: Ranks, shape: Sequence[int]) -> list[int]:
+    return [rank or size for rank, size in zip(ranks, shape)]
+
+
+def widths_of(factors: Factors) -> list[int | None]:
+    return [None if f is None else f.shape[1] for f in factors]
+
+
 def narrow(factors: Factors, ranks: Ranks) -> list[Array | None]:
     """The first `ranks` columns of each factor."""
     return [None if f is None else f[:, :rank] for f, rank in zip(factors, ranks)]
@@ -91,7 +103,7 @@ def smallest_ranks(core: Array, sizes: Ranks, allowed: float) -> list[int | None
 def shrink(wide: Tucker, allowed: float) -> tuple[Tucker, list[int | None]]:
     """`wide` rotated, and the least ranks at which its corner drops at most `allowed`."""
     sizes = [None if f is None else len(f) for f in wide.factors]
-    ranks = [None if f is None else f.shape[1] for f in wide.factors]
+    ranks = widths_of(wide.factors)
     identities = [None if r is None else np.eye(r) for r in ranks]
     rotations = best_rotations(wide.core, ranks, np.inf)
     while True:

@@ -52,6 +52,9 @@ def refine(
     """
     local: list[Any] = [basis if mode in order else None for mode, basis in enumerate(bases)]
     rotations = [None if basis is None else np.eye(basis.shape[1]) for basis in bases]
+    if not order:
+        core = view.project(local)
+        return rotate(Tucker(core, bases), best_rotations(core, ranks, tol))
     if cold:
         for mode, partial in projections(view, local, order[1:] or order):
             matrix = unfold(partial, mode).astype(np.float64, copy=False)
