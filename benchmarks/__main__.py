@@ -4,41 +4,22 @@ dtensor runs first, with its defaults. Each setting of each peer then runs the f
 reach dtensor's error (within a relative 1e-4), with its convergence check off and its input already
 converted. Times are warm, the best of up to ten runs. Random starts use seeds 0, 1 and 2, and the
 median seed counts. ">" marks a peer stopped short of the error: at the time cap, or at twice the
-time of a faster peer. Peak memory is the process's, data included.
+time of a faster peer. Peak memory is the process's, data included. The floor is two bare products
+of the data with as many columns as the lowest rank.
 """
 
 import argparse
 import json
 import tempfile
-from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import race
-from benchmarks.cases import CASES, Case
-from benchmarks.isolate import isolated
-from benchmarks.measure import Row, machine
+from benchmarks.cases import CASES
+from benchmarks.measure import Row, machine, product
 
 LINE = "  {:<30}{:>10}{:>12}{:>8}{:>8}{:>9}{:>10}"
-
-
-def contest(case: Case, path: str, cap: float, budget: float) -> Iterator[Row]:
-    ours = isolated(race.ours, case.job, path, case.rank, budget)
-    yield ours | {"library": "dtensor"}
-    for name in case.peers.split():
-        if find_spec(name.partition(":")[0]) is None:
-            yield {"library": name, "missing": 'not installed; pip install ".[benchmarks]"'}
-            continue
-        try:
-            row = isolated(race.peer, case.job, name, path, case.rank, ours["error"], cap, budget)
-        except RuntimeError as failure:
-            yield {"library": name, "missing": f"failed with {failure}"}
-            continue
-        if row["reached"]:
-            cap = min(cap, max(2 * row["seconds"], 0.5))
-        yield row | {"library": name}
 
 
 def _times(row: Row, ours: Row) -> str:
@@ -96,16 +77,20 @@ def main(argv: list[str] | None = None) -> None:
             f"{'x'.join(map(str, x.shape))} {x.dtype}, {x.nbytes / 1e6:.1f} MB, rank {case.rank}"
         )
         print(f"{name}: {title}", flush=True)
-        rows = []
+        rows, peers = [], case.peers.split()
+        floor = 2 * product(x.astype(np.result_type(x, np.float32), copy=False), np.min(case.rank))
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "x.npy"))
             np.save(path, x)
             del x
-            for row in contest(case, path, cap, budget):
+            for row in race.contest(
+                race.Entry(case.job, path, case.rank), peers, lambda _: cap, budget
+            ):
                 rows.append(row)
                 print(line(row, rows[0]), flush=True)
         print(verdict(rows))
-        record["cases"][name] = {"input": title, "rows": rows}
+        print(f"  floor: {floor:.4f} s; we take {rows[0]['seconds'] / floor:.1f}x that")
+        record["cases"][name] = {"input": title, "rows": rows, "floor": floor}
         if args.json:
             args.json.write_text(json.dumps(record, indent=1))
 

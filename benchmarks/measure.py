@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,15 +25,29 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - began
 
 
-def best_of(call: Callable[[], Any], budget: float) -> tuple[Any, Row]:
-    """The result, and the best time of up to ten runs; none starts after `budget` seconds."""
+def best_of(call: Callable[[], Any], budget: float, least: int = 1) -> tuple[Any, Row]:
+    """The result, and the best of `least` to ten times; no more start after `budget` seconds."""
     if _PROCESS.exists():
         (_PROCESS / "clear_refs").write_text("5")  # resets the peak
+    before, result = peak_mb(), None
     times: list[float] = []
-    while not times or (sum(times) < budget and len(times) < 10):
-        result, seconds = timed(call)
-        times.append(seconds)
-    return result, {"seconds": min(times), "runs": times, "peak_mb": peak_mb()}
+    while len(times) < least or (sum(times) < budget and len(times) < 10):
+        del result
+        result, spent = timed(call)
+        times.append(spent)
+    peak = peak_mb()
+    added = peak and before and peak - before
+    return result, {"seconds": min(times), "runs": times, "peak_mb": peak, "added_mb": added}
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    return best_of(call, 0.5, least=2)[1]["seconds"]
+
+
+def product(x: Array, columns: int) -> float:
+    """The time of one bare product along the longest mode, with all BLAS threads."""
+    matrix = x.reshape(max(x.shape), -1)
+    return seconds(partial(np.matmul, np.ones((columns, len(matrix)), x.dtype), matrix))
 
 
 def peak_mb() -> float | None:

@@ -1,15 +1,18 @@
-"""One library on one case. Each call of `ours` or `peer` gets a process of its own."""
+"""dtensor and its peers on one case, each in a process of its own."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import dtensor as dt
+from benchmarks.isolate import isolated
 from benchmarks.measure import Row, best_of, error, timed
 from benchmarks.peers import PEERS, Setting
 from dtensor.kernels.forms import Kruskal, Tucker
@@ -25,13 +28,55 @@ JOBS: dict[str, tuple[str, dict[str, Any], Any]] = {
 }
 
 
-def ours(job: str, path: str, rank: Any, budget: float) -> Row:
+WRAPS: dict[str, Callable[[Any], Any]] = {
+    "numpy": lambda x: x,
+    "chunks": lambda x: import_module("dask.array").from_array(x, (-1, 7, 50), name=False),
+    "persisted": lambda x: WRAPS["chunks"](x).map_blocks(np.array).persist(),
+}
+
+
+class Entry(NamedTuple):
+    job: str
+    path: str
+    """Of the data, as .npy."""
+    rank: Any
+    method: str = "auto"
+    wrap: str = "numpy"
+    """How we are given the data. Peers get their own format."""
+
+
+def contest(
+    entry: Entry, peers: Sequence[str], limit: Callable[[float], float], budget: float
+) -> Iterator[Row]:
+    """Our row, then each peer's. `limit` gives the seconds for a peer's run from ours."""
+    first = isolated(ours, *entry, budget)
+    yield first | {"library": "dtensor"}
+    cap = limit(first["seconds"])
+    for name in peers:
+        if find_spec(name.partition(":")[0]) is None:
+            yield {"library": name, "missing": 'not installed; pip install ".[benchmarks]"'}
+            continue
+        try:
+            row = isolated(
+                peer, entry.job, name, entry.path, entry.rank, first["error"], cap, budget
+            )
+        except RuntimeError as failure:
+            yield {"library": name, "missing": f"failed with {failure}"}
+            continue
+        if row["reached"]:
+            cap = min(cap, max(2 * row["seconds"], 0.5))
+        yield row | {"library": name}
+
+
+def ours(job: str, path: str, rank: Any, method: str, wrap: str, budget: float) -> Row:
     call, options, form = JOBS[job]
-    fit = partial(getattr(dt, call), np.load(path), rank, progress=False, **options)
-    _, cold = timed(fit)
+    x = WRAPS[wrap](np.load(path))
+    fit = partial(getattr(dt, call), x, rank, method=method, progress=False, **options)
+    _, cold = best_of(fit, 0)
     model, row = best_of(fit, budget)
     reached = error(Path(path), form(*model))
-    return row | {"error": reached, "passes": model.report.passes, "first_call_seconds": cold}
+    first = {"first_call_seconds": cold["seconds"], "added_mb": cold["added_mb"]}
+    return row | first | {"error": reached, "passes": model.report.passes}
 
 
 def peer(job: str, name: str, path: str, rank: Any, goal: float, cap: float, budget: float) -> Row:

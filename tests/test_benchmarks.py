@@ -117,11 +117,11 @@ def test_sparse_tucker_beside_pyttb(capsys):
     assert theirs == pytest.approx(ours, rel=0.02)
 
 
-def test_survey_prints_a_row_for_each_fit(capsys):
+def test_survey_prints_a_row_for_each_fit_and_feature(capsys):
     pytest.importorskip("tensorly")
-    from benchmarks import survey
+    from benchmarks.survey.__main__ import main
 
-    survey.main(["order4", "--size", "small"])
-    rows = capsys.readouterr().out.splitlines()[1:]
-    assert [row.split()[:2] for row in rows] == [["tucker", "order4"], ["cp", "order4"]]
-    assert all(float(row.split()[2]) > 0 for row in rows)
+    main(["hooi", "mapped", "--size", "small", "--peers", "tensorly"])
+    rows = [row.split() for row in capsys.readouterr().out.splitlines()[1:4]]
+    assert [" ".join(row[:2]) for row in rows] == ["tucker hooi", "tucker .npy", "cp .npy"]
+    assert all(float(row[2]) > 0 and row[-1].startswith("tensorly") for row in rows)

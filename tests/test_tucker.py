@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from oracles import Counted, low_rank, true_error
 
 import dtensor as dt
+from dtensor.kernels.forms import Kruskal
 
 METHODS = ["auto", "hosvd", "hooi", "one-pass"]
 
@@ -146,3 +147,29 @@ def test_a_long_modes_small_sample_does_not_hide_one_odd_fibre(shape, seed):
     odd = [np.eye(n)[3] if n < 99 else rng.normal(size=n) for n in shape]
     x += 0.1 * rng.normal(size=shape) + 0.5 * np.einsum("i,j,k", *odd)
     assert dt.tucker(x, 4, seed=seed).error < 1.005 * dt.tucker(x, 4, method="hooi").error
+
+
+@pytest.mark.parametrize("chunks", [None, (40, 50, 60)])
+def test_a_bound_that_needs_high_ranks_takes_few_passes(chunks):
+    rng = np.random.default_rng(0)
+    factors = [rng.normal(size=(n, 400)) for n in (170, 160, 150)]
+    x = Kruskal(1 / np.arange(1, 401), factors).dense()
+    source = chunks and Counted(x, chunks)
+    model = dt.tucker(source.dask if source else x, max_error=0.03)
+    assert model.error == pytest.approx(true_error(x, model))
+    assert model.error <= 0.03
+    assert min(model.rank) > 100
+    assert model.size <= 1.01 * dt.tucker(x, max_error=0.03, method="hosvd").size
+    assert model.report.passes <= 5.25
+    assert not source or source.passes == pytest.approx(model.report.passes)
+    if source is None:
+        onward = dt.tucker(x, max_error=0.03, tol=2e-4, callback=lambda m: m.report.passes > 5.5)
+        assert onward.report.sweeps == model.report.sweeps + 1
+        assert onward.size <= model.size
+
+
+def test_a_high_planted_rank_is_found_above_the_noise():
+    x = low_rank((260, 250, 240), (110, 105, 100), noise=0.1)
+    model = dt.tucker(x, max_error=0.1)
+    assert true_error(x, model) <= 0.1
+    assert model.size <= 1.01 * (110 * 105 * 100 + np.dot((110, 105, 100), x.shape))

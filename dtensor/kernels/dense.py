@@ -74,7 +74,10 @@ class DenseBlock:
             matrices = {self._position[m]: f for m in modes if (f := factors[m]) is not None}
             low = high = max(matrices, key=lambda p: (shape[p], p))
             # A short mode would barely shrink the block, so it takes its neighbours along.
-            while math.prod(shape[low : high + 1]) < 4 * matrices[low].shape[1]:
+            # But the fewer it takes, the more outputs can share the product.
+            rank = matrices[low].shape[1]
+            enough = 4 * rank if len(keeps) == 1 else min(4 * rank, max(rank, 48))
+            while math.prod(shape[low : high + 1]) < enough:
                 if high + 1 in matrices:
                     high += 1
                 elif low - 1 in matrices:

@@ -73,7 +73,9 @@ def leading(matrix: Array, count: int) -> Array:
 
 def is_small(matrix: Array, count: int) -> bool:
     """Whether `leading` costs no more than a step of iteration would."""
-    return min(matrix.shape) <= 3 * count + 16
+    short, long = sorted(matrix.shape)
+    # The Gram matrix and its eigenvectors, against a few products with `count` columns.
+    return short <= 3 * count + 16 or short * (long + 12 * short) <= 12 * long * count
 
 
 def improve(matrix: Array, basis: Array, rank: int = 0, tol: float = np.inf) -> Array:

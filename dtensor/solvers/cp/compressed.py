@@ -82,7 +82,9 @@ class CompressedCp(Solver):
             return OnePass(self.tensor, ranks, self.seed).sweep(None, 0)
         solver = SubspaceIteration(self.tensor, ranks, self.seed, spare=self.spare())
         run = Run()
-        state = iterate(solver, solver.tol, _COMPRESSION_PASSES, run)
+        # A matrix's Tucker model is its CP model, and gains more from a pass than polishing would.
+        passes = _COMPRESSION_PASSES if self.tensor.ndim > 2 else solver.max_sweeps
+        state = iterate(solver, solver.tol, passes, run)
         return replace(state, change=0.0 if run.stop_reason == "converged" else math.inf)
 
     def spare(self) -> int | None:

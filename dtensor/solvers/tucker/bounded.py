@@ -5,38 +5,40 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Factors, energy, only
-from dtensor.solvers.driver import State, assess, can_subtract, rounding_error, uncertainty
+from dtensor.kernels.products import Array, Factors, energy, only
+from dtensor.solvers.driver import State, can_subtract, uncertainty
+from dtensor.solvers.tucker.hosvd import Hosvd, within_bound
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
+    HEAVY_CORE,
     Ranks,
     compressed,
     core_shape,
-    corner,
-    dropped_energy,
     parameters,
-    shrink,
     smallest_ranks,
+    widths_of,
 )
 
 FIRST_RANK = 12
+_HIGH_RANK = 64
 
 
-def within_bound(tensor: BlockedTensor, wide: Tucker, max_error: float) -> tuple[State, Tucker]:
-    """The smallest truncation of `wide` that meets `max_error`, and `wide` in its bases.
+class _Outgrown(Exception):
+    """The ranks are so high that Gram matrices cost less than more doubling."""
 
-    If there is none, the state holds `wide` itself.
-    """
-    state = assess(tensor, wide, energy(wide.core))
-    doubt = uncertainty(tensor) if can_subtract(tensor, state.error**2) else 0.0
-    room = (max_error - 2 * rounding_error(tensor)) ** 2 - state.error**2 - doubt
-    if room < 0:
-        return state, wide
-    wide, ranks = shrink(wide, room * tensor.energy)
-    squared = state.error**2 + dropped_energy(wide.core, ranks) / (tensor.energy or 1)
-    return replace(state, form=corner(wide, ranks), error=math.sqrt(squared)), wide
+
+class _Leap(Hosvd):
+    """ST-HOSVD that keeps little of a flat tail. That is noise, and the same noise in each mode."""
+
+    def rank(self, energies: Array, mode: int) -> int:
+        safe = super().rank(energies, mode)
+        least = min(max(self.rank_for(energies, 1.0), self.ranks[mode] or 0), safe)
+        knee = int(np.count_nonzero(energies > 1.5 * energies[safe - 1]))
+        return min(safe, 2 * max(least, knee))
 
 
 class ErrorBounded(SubspaceIteration):
@@ -60,23 +62,46 @@ class ErrorBounded(SubspaceIteration):
             self.ranks = [rank and (rank + 1) // 2 for rank in self.ranks]
 
     def sweep(self, state: State | None, number: int) -> State:
-        new = super().sweep(state, number)
+        new = self._sweep_or_leap(state, number)
         if new.error > self.max_error:
             stuck = state is not None and new.carry["ranks"] == state.carry["ranks"]
             if state and stuck and max(1 - new.error / state.error, new.change or 0) < 1e-3:
                 raise self._unreachable(new)
         if state is None or state.error > self.max_error:
-            return replace(new, change=math.inf)
+            # At such ranks ST-HOSVD is all but the best, so only a tight `tol` sweeps on.
+            done = new.error <= self.max_error and new.change == 0 and new.carry["leapt"]
+            return replace(new, change=SubspaceIteration.tol / 10 if done else math.inf)
         before, after = parameters(state.form), parameters(new.form)
         if new.error > self.max_error or after > before:
             return replace(state, carry=new.carry, change=new.change or 0.0)
         # Near the bound, a model's size changes about ten times as fast as its error.
         return replace(new, change=max((1 - after / before) / 10, new.change or 0.0))
 
+    def _sweep_or_leap(self, state: State | None, number: int) -> State:
+        tensor, modes = self.tensor, compressed(self.ranks)
+        leapt = bool(state and state.carry.get("leapt"))
+        self._may_leap = (
+            not (leapt or tensor.is_sparse or (state and state.error <= self.max_error))
+            and all(Hosvd.by_gram(tensor, mode) for mode in modes)
+            and tensor.meter.allows(len(modes) + 3)
+        )
+        try:
+            new = super().sweep(state, number)
+        except _Outgrown as outgrown:
+            self._may_leap, leapt = False, True
+            try:
+                wide = _Leap(tensor, outgrown.args[0], self.seed, self.max_error).truncated()
+            except MemoryError:  # doubling finds what does fit
+                new = super().sweep(state, number)
+            else:
+                ahead = {"bases": wide.factors, "contracted": tuple(modes)}
+                new = replace(self.conclude(wide, widths_of(wide.factors), ahead), change=0.0)
+        return replace(new, carry={**new.carry, "leapt": leapt})
+
     def conclude(self, wide: Tucker, ranks: Ranks, carry: dict[str, Any]) -> State:
         state, rotated = within_bound(self.tensor, wide, self.max_error)
         if state.error > self.max_error:
-            ranks = self._grown(ranks, carry.get("contracted", compressed(ranks))) or ranks
+            ranks = self._needed(ranks, carry.get("contracted", compressed(ranks))) or ranks
         else:
             chosen = [rank and size for rank, size in zip(ranks, state.form.core.shape)]
             ranks = self._grown(chosen, self._cramped(chosen, wide)) or chosen
@@ -98,15 +123,25 @@ class ErrorBounded(SubspaceIteration):
             missed = view.error(Tucker(view.project(factors), factors)) ** 2 * view.energy
         if lost > allowed:  # no ranks will do on this view, so prepare the next
             enough = again and missed < self.max_error**2 * view.energy / 2
-            return None if enough else self._grown(ranks, kept)
+            return None if enough else self._needed(ranks, kept)
         if lost + missed > allowed:
-            return self._grown(ranks, kept)
+            return self._needed(ranks, kept)
         chosen = smallest_ranks(wide.core, self.sizes, allowed - lost - missed)
         return self._grown(ranks, [m for m in self._cramped(chosen, wide) if m in kept])
 
     def _cramped(self, chosen: Ranks, wide: Tucker) -> list[int]:
         """The modes that use all their columns, and so might do better with more."""
         return [m for m in compressed(chosen) if (chosen[m] or 0) >= wide.core.shape[m]]
+
+    def _needed(self, ranks: Ranks, modes: Sequence[int]) -> list[int | None] | None:
+        """`_grown`, for ranks that cannot meet the bound."""
+        larger, shape = self._grown(ranks, modes), self.tensor.shape
+        if larger and self._may_leap:
+            heavy = math.prod(core_shape(larger, shape)) > HEAVY_CORE
+            growing = [(r, n) for r, new, n in zip(ranks, larger, shape) if r and new != r]
+            if any(8 * r >= n and (heavy or r >= _HIGH_RANK) for r, n in growing):
+                raise _Outgrown(ranks)
+        return larger
 
     def _grown(self, ranks: Ranks, modes: Sequence[int]) -> list[int | None] | None:
         """Ranks up to twice as large in `modes`, if memory and the shape allow any."""

@@ -1,6 +1,8 @@
 """ST-HOSVD (Vannieuwenhoven, Vandebril and Meerbergen, 2012)."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,10 +10,23 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, energy, unfold
 from dtensor.kernels.subspaces import leading, resolves
-from dtensor.solvers.driver import Solver, State, assess
-from dtensor.solvers.tucker.bounded import within_bound
-from dtensor.solvers.tucker.schedule import view_bytes
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.driver import Solver, State, assess, can_subtract, rounding_error, uncertainty
+from dtensor.solvers.tucker.truncation import Ranks, compressed, corner, dropped_energy, shrink
+
+
+def within_bound(tensor: BlockedTensor, wide: Tucker, max_error: float) -> tuple[State, Tucker]:
+    """The smallest truncation of `wide` that meets `max_error`, and `wide` in its bases.
+
+    If there is none, the state holds `wide` itself.
+    """
+    state = assess(tensor, wide, energy(wide.core))
+    doubt = uncertainty(tensor) if can_subtract(tensor, state.error**2) else 0.0
+    room = (max_error - 2 * rounding_error(tensor)) ** 2 - state.error**2 - doubt
+    if room < 0:
+        return state, wide
+    wide, ranks = shrink(wide, room * tensor.energy)
+    squared = state.error**2 + dropped_energy(wide.core, ranks) / (tensor.energy or 1)
+    return replace(state, form=corner(wide, ranks), error=math.sqrt(squared)), wide
 
 
 class Hosvd(Solver):
@@ -31,6 +46,12 @@ class Hosvd(Solver):
         self.ranks, self.max_error = ranks, max_error
 
     def sweep(self, state: State | None, number: int) -> State:
+        model = self.truncated()
+        if self.max_error is None:
+            return assess(self.tensor, model, energy(model.core))
+        return within_bound(self.tensor, model, self.max_error)[0]
+
+    def truncated(self) -> Tucker:
         tensor = self.tensor
         streamed = self.streamed(lambda mode: self._from_gram(tensor, mode))
         factors = [*map(streamed.get, range(tensor.ndim))]
@@ -44,16 +65,13 @@ class Hosvd(Solver):
             else:
                 factors[mode] = basis = self._from_unfolding(unfold(core, mode), mode)
             core = view.project([basis if m == mode else None for m in range(core.ndim)])
-        model = Tucker(core, factors)
-        if self.max_error is None:
-            return assess(tensor, model, energy(core))
-        return within_bound(tensor, model, self.max_error)[0]
+        return Tucker(core, factors)
 
     def streamed(self, find: Callable[[int], Array]) -> dict[int, Array]:
         """The factors that `find` gives for the first modes, until the truncated tensor fits."""
         tensor, modes = self.tensor, compressed(self.ranks)
         found: dict[int, Array] = {}
-        held = view_bytes(tensor, self.ranks, ())
+        held = 8 * tensor.size
         for mode in (mode for mode in modes if self.by_gram(tensor, mode)):
             found[mode] = find(mode)
             held = held // tensor.shape[mode] * found[mode].shape[1]
@@ -75,16 +93,17 @@ class Hosvd(Solver):
         return tensor.shape[mode] ** 2 <= max(tensor.size, 2**16) and tensor.spans(mode)
 
     def _from_gram(self, tensor: BlockedTensor, mode: int) -> Array:
-        tensor.require_double()
+        if not can_subtract(tensor, (self.max_error or 0) ** 2 / 4):
+            tensor.require_double()
         energies, vectors = (a[..., ::-1] for a in np.linalg.eigh(tensor.gram(mode)))
-        rank = self._rank(energies, mode)
+        rank = self.rank(energies, mode)
         if energies[0] > 0 and not self._trusts(energies, rank):
             # A second Gram matrix, of the whitened fibres, shows what squaring hid in the first.
             scales = np.sqrt(np.maximum(energies, 1e-14 * energies[0]))
             squares, inner = np.linalg.eigh(tensor.gram(mode, vectors / scales))
             root = (vectors * scales) @ (inner * np.sqrt(np.maximum(squares, 0)))
             vectors, values, _ = np.linalg.svd(root)
-            rank = self._rank(values**2, mode)
+            rank = self.rank(values**2, mode)
         return np.ascontiguousarray(vectors[:, :rank])
 
     def _trusts(self, energies: Array, rank: int) -> bool:
@@ -94,12 +113,16 @@ class Hosvd(Solver):
         if self.max_error is None:
             return leading(matrix, self.ranks[mode] or 0)
         vectors, values, _ = np.linalg.svd(matrix, full_matrices=False)
-        return vectors[:, : self._rank(values**2, mode)]
+        return vectors[:, : self.rank(values**2, mode)]
 
-    def _rank(self, energies: Array, mode: int) -> int:
+    def rank(self, energies: Array, mode: int) -> int:
         if self.max_error is None:
             return self.ranks[mode] or 0
         # An equal share of the bound is safe. The ranks are chosen jointly afterwards.
-        allowed = 0.9 * self.max_error**2 * self.tensor.energy / len(compressed(self.ranks))
+        return self.rank_for(energies, 0.9 / len(compressed(self.ranks)))
+
+    def rank_for(self, energies: Array, share: float) -> int:
+        """The least that drops at most `share` of what the bound allows."""
+        allowed = share * (self.max_error or 0) ** 2 * self.tensor.energy
         tails = np.cumsum(np.maximum(energies[::-1], 0))
         return max(1, int(np.count_nonzero(tails > allowed)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
-from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape
+from dtensor.solvers.tucker.truncation import HEAVY_CORE, Ranks, compressed, core_shape
 
 _LONG = 4  # a mode is long if its slices have at most this many times its size
 
@@ -35,8 +35,9 @@ def _long_mode(tensor: BlockedTensor, widths: Ranks) -> int | None:
     """A mode with many small slices, which one pass can both update and contract."""
     mode = max(tensor.source.axes, key=lambda m: tensor.shape[m] if widths[m] else 0)
     length, width = tensor.shape[mode], widths[mode] or 0
-    # Such a pass takes two products. In memory, that pays only if the other modes are short.
-    if tensor.source.resident and length < 8 * sorted(tensor.shape)[-2]:
+    # Such a pass takes two products. In memory, that pays only if the other modes are short,
+    # or if there is just one, whose sample would be thin.
+    if tensor.source.resident and tensor.ndim > 2 and length < 8 * sorted(tensor.shape)[-2]:
         return None
     # Each tile returns `width` slices, so it should hold many more.
     many = _LONG * length**2 >= tensor.size and length >= 16 * width
@@ -87,7 +88,8 @@ def _alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | 
 def core_is_heavy(tensor: BlockedTensor, widths: Ranks) -> bool:
     """Whether a sweep over a core of these widths costs a fair part of a pass."""
     entries = math.prod(core_shape(widths, tensor.shape))
-    return tensor.source.local and entries > max(2**17, tensor.size / 200)
+    passing = tensor.size / (1000 if tensor.source.local else 100)
+    return entries > max(2**17 if tensor.source.local else HEAVY_CORE, passing)
 
 
 def random_widths(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> Ranks:

@@ -10,6 +10,8 @@ from dtensor.kernels.subspaces import leading
 
 Ranks = Sequence[int | None]
 """One per mode; `None` leaves the mode uncompressed."""
+HEAVY_CORE = 2**22
+"""Entries beyond which sweeps over a core take seconds, and gain next to nothing on ST-HOSVD."""
 
 
 def compressed(ranks: Ranks) -> list[int]:
@@ -60,7 +62,7 @@ def best_rotations(
         rotations, captured = list(start), warm
     if energy(core) - captured <= tol:
         return rotations
-    for _ in range(50):
+    for _ in range(1 if core.size > HEAVY_CORE else 50):
         for mode in compressed(ranks):
             view = unfold(project(core, without(narrow(rotations, ranks), mode)), mode)
             rotations[mode] = basis = leading(view, core.shape[mode])
@@ -111,6 +113,8 @@ def shrink(wide: Tucker, allowed: float) -> tuple[Tucker, list[int | None]]:
         before, ranks = ranks, smallest_ranks(wide.core, sizes, allowed)
         if parameters(corner(wide, ranks)) >= parameters(corner(wide, before)):
             return wide, before
+        if wide.core.size > HEAVY_CORE:
+            return wide, ranks
         rotations = best_rotations(wide.core, ranks, 1e-3 * allowed, identities)
 
 

@@ -1,0 +1,1 @@
+"""Every feature at three sizes, on inputs unlike the headline ones."""
