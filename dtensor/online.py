@@ -226,7 +226,7 @@ class OnlineTucker:
 
     def _update(self, past: _Past, tensor: BlockedTensor, mode: int) -> tuple[Tucker, float]:
         """The next form, and its distance to the block joined to the last form."""
-        if tensor.is_small and not tensor.source.resident:
+        if tensor.is_small:
             tensor.load()
         seed = int(np.random.SeedSequence([self._seed, past.blocks]).generate_state(1)[0])
         if self._settings is None:

@@ -1,7 +1,7 @@
 """Centring across modes and scaling within them (Bro and Smilde, 2003), without a copy."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,11 +62,11 @@ def prepare(tensor: BlockedTensor, center: Modes, scale: Modes) -> Prepared:
     return Prepared(preprocessing.apply(tensor), preprocessing, math.sqrt(squares.sum()) / unit)
 
 
-def _moments(tile: Tile, offset: Array | None = None) -> list[Array]:
+def _moments(tile: Tile, offset: Array | None = None) -> list[Any]:
     values = tile.values
     if offset is not None:
         values = tile.masked(values - cells.spread(offset * tile.unit, tile.block))
-    return [tile.seen, values, np.square(values)]
+    return [tile.seen, values, cells.Squares(values)]
 
 
 def _means(sums: Array, counts: Array) -> Array:

@@ -22,6 +22,7 @@ from dtensor.io import as_dask
 from dtensor.kernels.products import Array
 
 RANK = 12
+SKETCH = 6 * (RANK + 7)  # the columns of a one-pass sketch
 Call = Callable[[], Any]
 
 
@@ -47,7 +48,8 @@ class Data:
 
     @cached_property
     def store(self) -> Path:
-        write(da.from_array(self.x, 128, name=False), self.folder / "x.zarr", (128,) * 3)
+        lazy = da.from_array(self.x, 128, name=False)
+        write(lazy, self.folder / "x.zarr", lazy.chunksize)
         return self.folder / "x.zarr"
 
     @cached_property
@@ -89,8 +91,9 @@ def other_fits(data: Data) -> Iterator[Feature]:
 
     tucker = partial(dt.tucker, x, RANK)
     yield Feature("max_error", partial(dt.tucker, x, max_error=0.06), 2 * one, hosvd(0.06, None))
-    yield Feature("hosvd", partial(tucker, method="hosvd"), 2 * one, hosvd(0, [RANK] * 3))
-    yield Feature("one-pass", partial(tucker, method="one-pass"), one)
+    gram = seconds(lambda: (matrix := x.reshape(len(x), -1)) @ matrix.T)
+    yield Feature("hosvd", partial(tucker, method="hosvd"), gram + one, hosvd(0, [RANK] * 3))
+    yield Feature("one-pass", partial(tucker, method="one-pass"), 2 * product(x, SKETCH))
     yield Feature("singleshot-inexact", partial(tucker, method="singleshot-inexact"), 2 * one)
     centred = tensorly_fit("tucker", lambda: data.single - data.single.mean(0))
     yield Feature("centred", partial(tucker, center=0), 3 * one, centred)
@@ -145,7 +148,7 @@ def models(data: Data) -> Iterator[Feature]:
         yield Feature(
             f"{job} to_dask sum",
             model.to_dask().sum().compute,
-            fill,
+            fill + seconds(x.sum) / 2,
             same(lambda w=whole: w().sum()),
         )
         yield Feature(f"{job} transform", partial(model.transform, x, 1), one, same(rows))

@@ -160,14 +160,15 @@ def _evidence(
     for model, inverse in zip(models, inverses):
         model = model.times(tile.unit)
         fitted = cells.evaluate(model, block)
-        residual = tile.values - fitted
+        size = energy(fitted) if isinstance(block, Entries) else 0.0
+        residual = np.subtract(tile.values, fitted, out=fitted)
         if isinstance(block, Entries):
             data = residual if block.absent_missing else tile.values
             kernels = SparseBlock(block._replace(data=data), reading)
         else:
             kernels = DenseBlock(tile.masked(residual), reading)
         misses.append(residual[places])
-        sums.append([energy(residual), energy(misses[-1]), energy(fitted)])
+        sums.append([energy(residual), energy(misses[-1]), size])
         cores += kernels.project(inverse, [()], [None])
     # Noise enters the difference of two losses through its product with that of the predictions.
     variances = [[4 * energy((a - b) * b) for b in misses] for a in misses]

@@ -154,9 +154,13 @@ class BlockedTensor:
         """Whether it is worth a `load`."""
         return self.size <= min(_SMALL, self.budget.room // 16)
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._copy is not None
+
     def load(self) -> None:
         """Read a small tensor once, and answer all later questions from that copy."""
-        if self.has_gaps or self._copy is not None:
+        if self.has_gaps or self.is_loaded:
             return
         self.require_double()
         values = np.ascontiguousarray(self.project([None] * self.ndim))
@@ -320,7 +324,7 @@ class BlockedTensor:
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""
         learnt = {name: getattr(self, name) for name in _LEARNT}
-        return learnt | {"precision": self.precision.name, "loaded": self._copy is not None}
+        return learnt | {"precision": self.precision.name, "loaded": self.is_loaded}
 
     def learn(self, knowledge: dict[str, Any]) -> None:
         """Take on another run's `knowledge`. The next whole pass checks that it is of this data."""

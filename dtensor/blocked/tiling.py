@@ -74,7 +74,8 @@ def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> li
         if count < len(edges) - 1 and source.sparse:  # its chunks are equal in nonzeros, not size
             edges = edges[np.linspace(0, len(edges) - 1, count + 1).round().astype(int)]
         elif count < len(edges) - 1:
-            edges = np.unique(edges[np.searchsorted(edges, np.linspace(0, edges[-1], count + 1))])
+            nearest = np.interp(np.linspace(0, edges[-1], count + 1), edges, np.arange(len(edges)))
+            edges = np.unique(edges[nearest.round().astype(int)])
         ranges.append(list(itertools.starmap(slice, itertools.pairwise(edges.tolist()))))
     order = sorted(source.axes, key=lambda mode: mode in summed)
     position = [order.index(mode) for mode in range(len(order))]

@@ -89,7 +89,8 @@ def totals_of(block: Any, function: Function, arguments: tuple[Any, ...]) -> lis
         values = block.values if unit == 1 else np.multiply(block.values, unit, dtype=np.float64)
         tile = Tile(block.values, np.asarray(values, np.float64), block.observed, unit, block)
     results = list(function(tile, *arguments))
-    block.energy = energy(tile.values)
+    known = tile.values is tile.block and tile.complete
+    block.energy = block.squares if known else energy(tile.values)
     return results
 
 

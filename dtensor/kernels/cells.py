@@ -6,12 +6,19 @@ A block is an ndarray or `Entries`. Its *terms* are an array with a number for e
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array, Box, project, storage_axes
 from dtensor.kernels.sparse import Entries
+
+
+class Squares(NamedTuple):
+    """Terms that are the squares of `values`. They can be summed without being formed."""
+
+    values: Array
 
 
 def kept_shape(shape: Sequence[int], kept: Sequence[int]) -> tuple[int, ...]:
@@ -38,15 +45,30 @@ def evaluate(form: Form, block: Array | Entries) -> Array:
     return block.evaluate(form) if isinstance(block, Entries) else form.dense()
 
 
-def total(terms: Array, block: Array | Entries, kept: Sequence[int]) -> Array:
+def total(terms: Array | Squares, block: Array | Entries, kept: Sequence[int]) -> Array:
     """The sum of `terms` over all but the kept modes, which stay as axes of size 1."""
     shape = kept_shape(block.shape, kept)
     if not isinstance(block, Entries):
+        terms = _begun(terms.values, kept) if isinstance(terms, Squares) else terms
         return _dense_total(terms, kept).reshape(shape)
+    terms = np.square(terms.values) if isinstance(terms, Squares) else terms
     cells = np.zeros(len(terms), np.intp)
     for mode in sorted(kept):
         cells = cells * shape[mode] + block.coords[mode].astype(np.intp)
     return np.bincount(cells, terms, math.prod(shape)).astype(np.float64).reshape(shape)
+
+
+def _begun(values: Array, kept: Sequence[int]) -> Array:
+    """The squares, already summed along the fastest varying mode that allows it."""
+    summed = [m for m in storage_axes(values.strides) if m not in kept and values.shape[m] > 1]
+    if not summed:
+        return np.square(values)
+    mode, axes = summed[-1], list(range(values.ndim))
+    if values.strides[mode] == values.itemsize:
+        rows = np.moveaxis(values, mode, -1)
+        return np.expand_dims(np.vecdot(rows, rows), mode)
+    rest = axes[:mode] + axes[mode + 1 :]
+    return np.expand_dims(np.einsum(values, axes, values, axes, rest), mode)
 
 
 def _dense_total(terms: Array, kept: Sequence[int]) -> Array:

@@ -61,7 +61,9 @@ class Kruskal(NamedTuple):
     def dense(self) -> Array:
         # One product of two Khatri-Rao halves, split where they are smallest.
         shape = self.shape
-        split = min(range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:]))
+        split = min(
+            range(len(shape) - 1, 0, -1), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:])
+        )
         left, right = khatri_rao(self.factors[:split]), khatri_rao(self.factors[split:])
         return np.reshape((left * self.weights) @ right.T, shape)
 

@@ -38,11 +38,10 @@ def misfit(values: Array | Entries, form: Form | None, weight: float) -> Array |
     return _zero_filled(difference, out=difference)
 
 
-def _surely_complete(values: Array) -> bool:
-    """A NaN spoils the sum of squares, which takes far less time than a test of each value."""
-    if values.dtype.kind != "f":
-        return True
-    return not np.isnan(values[(0,) * (values.ndim - 1)]).any() and not math.isnan(energy(values))
+def _quick_squares(values: Array) -> float:
+    """The sum of squares of floats. A NaN spoils it, and that is far quicker than testing each."""
+    early = values.dtype.kind != "f" or np.isnan(values[(0,) * (values.ndim - 1)]).any()
+    return math.nan if early else energy(values)
 
 
 def _zero_filled(values: Array, out: Array | None = None) -> Array:
@@ -56,7 +55,8 @@ class GappyBlock(DenseBlock):
 
     def __init__(self, values: Array, reading: Reading) -> None:
         self._raw = with_nan(values)
-        self.complete = _surely_complete(self._raw)
+        self.squares = _quick_squares(self._raw)
+        self.complete = self._raw.dtype.kind != "f" or not math.isnan(self.squares)
         super().__init__(self._raw if self.complete else _zero_filled(self._raw), reading)
 
     @cached_property

@@ -66,7 +66,7 @@ def _scaled_energies(
     return cells.total(each * scale**2, each, kept)
 
 
-def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Array]:
+def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Any]:
     block, centred = tile.block, tile.values
     model = cells.evaluate(form.times(tile.unit) if scale is None else form, block)
     if scale is not None:
@@ -75,7 +75,7 @@ def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Array]:
     if offset is not None:
         centred = centred - cells.spread(offset * tile.unit, block)
     residual = tile.masked(np.subtract(centred, model, out=model))
-    return [np.square(residual, out=residual), np.square(tile.values), *stored]
+    return [cells.Squares(residual), cells.Squares(tile.values), *stored]
 
 
 def in_double(form: Form) -> Any:

@@ -24,6 +24,7 @@ TUCKER_METHODS: dict[str, Any] = {
 }
 """Each name, with its default settings if it has any. Settings have a `name` and a `solver`."""
 _CHEAP_GRAM = 1024  # rows
+_CHEAP_HOSVD = 2**24  # entries
 
 
 def tucker_solver(
@@ -50,9 +51,11 @@ def tucker_solver(
     if method == "hooi":
         if init is not None and max_error is None:
             return Hooi(tensor, init, seed)
-        # The Gram matrices of ST-HOSVD would be dense, or beyond any one task.
+        # The Gram matrices of ST-HOSVD would cost many sweeps, be dense, or be beyond any task.
         costly = max_error is None and (
-            not spanned or (tensor.is_sparse and not all(map(tensor.spans, compressed(ranks))))
+            (tensor.size > _CHEAP_HOSVD and not tensor.is_sparse)
+            or not spanned
+            or (tensor.is_sparse and not all(map(tensor.spans, compressed(ranks))))
         )
         return Hooi(tensor, SubspaceIteration(tensor, ranks, seed) if costly else hosvd, seed)
     if max_error is not None:

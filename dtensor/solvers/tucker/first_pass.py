@@ -7,7 +7,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array, energy, project, storage_axes, unfold
-from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
+from dtensor.kernels.subspaces import is_small, leading, orthonormal, outside, power_step
 from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.truncation import Ranks
@@ -28,6 +28,10 @@ def sampled_bases(
 
     Also the share by which white noise would leave the error above its best, with these bases.
     """
+    if tensor.is_loaded:  # all its fibres cost less than another sweep
+        whole = tensor.project([None] * tensor.ndim).astype(np.float64, copy=False)
+        if all(is_small(unfold(whole, m), 4 * (widths[m] or 0)) for m in sets[0]):
+            return {m: leading(unfold(whole, m), widths[m] or 0) for m in sets[0]}, 0.0
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
 
     def cost(modes: Modes) -> tuple[bool, int]:

@@ -8,11 +8,12 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Factors, contract, energy, unfold
 from dtensor.kernels.subspaces import improve, leading, orthonormal
-from dtensor.solvers.driver import Solver, State, assess
+from dtensor.solvers.driver import Solver, State, assess, iterate
 from dtensor.solvers.tree import projections
 from dtensor.solvers.tucker.truncation import compressed, widths_of
 
 _EXACT_SVD = 1024  # the shorter side of an unfolding up to which its SVD is cheap beside a pass
+_START_SWEEPS = 3
 
 
 class Hooi(Solver):
@@ -29,7 +30,10 @@ class Hooi(Solver):
         if state is not None:
             factors = list(state.form.factors)
         elif isinstance(self.start, Solver):
-            return replace(self.start.sweep(None, 0), change=None, carry={})
+            # HOOI has no probes, so its start must have found whatever a sample missed.
+            return replace(
+                iterate(self.start, self.start.tol, _START_SWEEPS), change=None, carry={}
+            )
         else:
             factors = [None if f is None else orthonormal(f) for f in self.start]
         modes = compressed(widths_of(factors))
