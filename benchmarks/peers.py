@@ -30,6 +30,21 @@ def tensorly_tucker(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
     return tucker(x, rank, n_iter_max=sweeps, tol=0, **_tensorly_start(start, "random"))
 
 
+def tensorly_masked_tucker(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
+    from tensorly.decomposition import tucker
+
+    values, mask = tensorly_masked(x)
+    return tucker(
+        values, rank, n_iter_max=sweeps, tol=0, mask=mask, **_tensorly_start(start, "random")
+    )
+
+
+def tensorly_tucker_hals(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
+    from tensorly.decomposition import non_negative_tucker_hals
+
+    return non_negative_tucker_hals(x, rank, sweeps, tol=0, **_tensorly_start(start, "random"))
+
+
 def tensorly_cp(
     x: Array,
     rank: int,

@@ -16,7 +16,7 @@ from dtensor.io import opened
 from dtensor.kernels.forms import Tucker
 from dtensor.models import Report, TuckerModel, from_form, labels_of
 from dtensor.models.encoding import decode, encode
-from dtensor.models.labels import Labels, is_labelled
+from dtensor.models.labels import Labels, is_labelled, joined
 from dtensor.models.storage import pack, unpack
 from dtensor.progress import watching
 from dtensor.refit import on_complete_data
@@ -148,7 +148,7 @@ class OnlineTucker:
         axis = _axis(mode, len(past.ranks), past.labels or labels)
         if past.blocks:
             _check_shape(past.form.shape, tensor.shape, axis)
-            labels = _joined(past.labels, labels, axis)
+            labels = joined(past.labels, labels, axis)
 
         with watching(tensor.meter, "online", self._progress, quick=True):
             update = partial(self._update, past, tensor, axis)
@@ -295,31 +295,3 @@ def _check_shape(shape: tuple[int, ...], block: tuple[int, ...], mode: int) -> N
             f"The block has shape {block}, but to extend mode {mode} of a stream of shape {shape} "
             f"it needs ({needed})."
         )
-
-
-def _joined(old: Labels | None, new: Labels | None, mode: int) -> Labels | None:
-    """The stream's labels after a block. Coordinates along `mode` that the block lacks go."""
-    if old is None:
-        return None
-    if new is not None and new.dims != old.dims:
-        raise ValueError(f"The block has dimensions {new.dims}, but the stream has {old.dims}.")
-    dim, coords = old.dims[mode], {}
-    for name, past in old.coords.items():
-        fresh = None if new is None else new.coords.get(name)
-        if dim not in past.dims:
-            indexes = fresh is not None and len(past.dims) == 1
-            if indexes and not _same(past.values, fresh.values):  # type: ignore[union-attr]
-                raise ValueError(
-                    f"The block's coordinate {name!r} differs from the stream's. Align the block "
-                    "with stream.model.to_xarray() first."
-                )
-            coords[name] = past
-        elif fresh is not None and fresh.dims == past.dims:
-            values = np.concatenate([past.values, fresh.values], past.dims.index(dim))
-            coords[name] = past._replace(values=values)
-    levels = {d: names for d, names in old.levels.items() if set(names) <= set(coords)}
-    return replace(old, coords=coords, levels=levels)
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))

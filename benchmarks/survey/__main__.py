@@ -1,7 +1,7 @@
 """Times every feature at three sizes, beside the fastest peer and beside a floor.
 
 Fits are compared at equal error, as in `python -m benchmarks`; ">" marks a peer that was stopped
-short of ours, at three times our time. The floor is the bare work: for a fit in memory, two
+short of ours, at about three times our time. The floor is the bare work: for a fit in memory, two
 products of the data with as many columns as the rank; otherwise such a product, a read or a copy
 for each pass that the feature needs. "growth" is the time over that at the size before, and
 "MB" is the rise in peak memory during the call.
@@ -21,7 +21,7 @@ HEADER = "seconds", "passes", "MB", "growth", "us/floor", "peer", "peer/us", ""
 def gap(row: Row, size: str) -> float | None:
     """How many times too slow: 1 is twice a peer's speed, 1.5 floors, or if small 10 ms behind."""
     ours, peer = row["seconds"], row["peer"] and row["peer"]["seconds"]
-    if size == "small":
+    if size == "small" or row.get("small"):
         return peer and ours / (peer + 0.01)
     return ours / max(1.5 * row["floor"], (peer or 0) / 2)
 

@@ -24,14 +24,17 @@ from dtensor.kernels.products import Array
 RANK = 12
 SKETCH = 6 * (RANK + 7)  # the columns of a one-pass sketch
 Call = Callable[[], Any]
+Peer = Callable[[Any], tuple[str, Call]]
+"""From our result to a library's name, and its call for the same result."""
 
 
 class Feature(NamedTuple):
     name: str
     ours: Call
     floor: float
-    peer: Callable[[Any], tuple[str, Call]] | None = None
-    """From our result to a library's name and its call for the same result."""
+    peer: Peer | None = None
+    small: bool = False
+    """Whether it touches little data at any size."""
 
 
 class Data:
@@ -59,32 +62,41 @@ class Data:
         return min(seconds(lambda: zarr.open_array(self.store)[...]), seconds(lazy.sum().compute))
 
 
-def tensorly_fit(job: str, load: Callable[[], Array]) -> Callable[[Any], tuple[str, Call]]:
-    """TensorLy on `load()`, which is timed too, for as many sweeps as reach our error."""
+def tensorly_fit(job: str, load: Callable[[], Array], fit: Any = None) -> Peer:
+    """TensorLy on `load()`, which is timed too, for as many sweeps as reach our error.
+
+    `fit` takes the place of its plain fit for the job.
+    """
 
     def peer(model: Any) -> tuple[str, Call]:
         setting, x = peers.PEERS[job]["tensorly:random"], load()
-        rank = RANK if job == "cp" else [RANK] * x.ndim
+        sweeps, rank = fit or setting.fit, RANK if job == "cp" else [RANK] * x.ndim
+        norm = _squares(x)
 
         def score(result: Any) -> float:
-            return float(np.sqrt(_squares(x - setting.form(result).dense()) / _squares(x)))
+            return float(np.sqrt(_squares(x - setting.form(result).dense()) / norm))
 
-        goal, cap = score(model) * (1 + race.SLACK), 3 * model.report.seconds + 0.02
-        found = race.fewest_sweeps(setting, partial(setting.fit, x, rank), score, 0, goal, cap)
+        goal, cap = score(model) * (1 + race.SLACK), 6 * model.report.seconds + 0.02
+        found = race.fewest_sweeps(setting, partial(sweeps, x, rank), score, 0, goal, cap)
         name = "tensorly" if found["reached"] else ">tensorly"
-        return name, lambda: setting.fit(load(), rank, found["sweeps"], 0)
+        return name, lambda: sweeps(load(), rank, found["sweeps"], 0)
 
     return peer
 
 
+def same(call: Call, library: str = "tensorly") -> Peer:
+    return lambda _: (library, call)
+
+
 def _squares(x: Array) -> float:
+    x = np.nan_to_num(x)
     return float(np.vecdot(x, x).sum(dtype=np.float64))
 
 
 def other_fits(data: Data) -> Iterator[Feature]:
     x, one = data.x, data.product
 
-    def hosvd(tol: float, ranks: Any) -> Callable[[Any], tuple[str, Call]]:
+    def hosvd(tol: float, ranks: Any) -> Peer:
         import pyttb
 
         return lambda _: ("pyttb", partial(pyttb.hosvd, peers.pyttb_tensor(x), tol, 0, ranks=ranks))
@@ -94,11 +106,29 @@ def other_fits(data: Data) -> Iterator[Feature]:
     gram = seconds(lambda: (matrix := x.reshape(len(x), -1)) @ matrix.T)
     yield Feature("hosvd", partial(tucker, method="hosvd"), gram + one, hosvd(0, [RANK] * 3))
     yield Feature("one-pass", partial(tucker, method="one-pass"), 2 * product(x, SKETCH))
-    yield Feature("singleshot-inexact", partial(tucker, method="singleshot-inexact"), 2 * one)
-    centred = tensorly_fit("tucker", lambda: data.single - data.single.mean(0))
-    yield Feature("centred", partial(tucker, center=0), 3 * one, centred)
-    yield Feature("centred, scaled", partial(tucker, center=0, scale=1), 4 * one)
-    yield Feature("select_rank", partial(dt.select_rank, x, [RANK - 1, RANK, RANK + 1]), 4 * one)
+    plain = tensorly_fit("tucker", lambda: data.single)
+    inexact = partial(tucker, method="singleshot-inexact")
+    yield Feature("singleshot-inexact", inexact, 2 * one, plain)
+
+    def centred() -> Array:
+        return data.single - data.single.mean(0)
+
+    def scaled() -> Array:
+        values = centred()
+        values /= np.sqrt(np.einsum("ijk,ijk->j", values, values) * len(x) / x.size)[:, None]
+        return values
+
+    yield Feature("centred", partial(tucker, center=0), 3 * one, tensorly_fit("tucker", centred))
+    both = partial(tucker, center=0, scale=1)
+    yield Feature("centred, scaled", both, 4 * one, tensorly_fit("tucker", scaled))
+
+    def trials() -> None:
+        """Only two sweeps of each of our fifteen fits, so a lower bound."""
+        for rank, seed in np.ndindex(3, 5):
+            peers.tensorly_cp(data.single, RANK - 1 + rank, 2, seed, init="random", search=False)
+
+    select = partial(dt.select_rank, x, [RANK - 1, RANK, RANK + 1])
+    yield Feature("select_rank", select, 4 * one, same(trials, ">tensorly"))
 
     def stream() -> Any:
         online = dt.OnlineTucker(RANK)
@@ -106,11 +136,14 @@ def other_fits(data: Data) -> Iterator[Feature]:
             online.partial_fit(block)
         return online.model
 
-    yield Feature("online", stream, 2 * one, tensorly_fit("tucker", lambda: data.single))
-    yield Feature("tucker gaps", partial(dt.tucker, with_gaps(x), RANK), 2 * one)
-    positive = generate(CUBE, data.entries, RANK, signed=False)
+    yield Feature("online", stream, 2 * one, plain)
+    y = with_gaps(x)
+    peer = tensorly_fit("tucker", partial(y.astype, np.float32), peers.tensorly_masked_tucker)
+    yield Feature("tucker gaps", partial(dt.tucker, y, RANK), 2 * one, peer)
+    y = generate(CUBE, data.entries, RANK, signed=False)
+    peer = tensorly_fit("tucker", partial(y.astype, np.float32), peers.tensorly_tucker_hals)
     yield Feature(
-        "tucker nonnegative", partial(dt.tucker, positive, RANK, nonnegative=True), 2 * one
+        "tucker nonnegative", partial(dt.tucker, y, RANK, nonnegative=True), 2 * one, peer
     )
 
 
@@ -134,16 +167,17 @@ def models(data: Data) -> Iterator[Feature]:
         def error(whole: Call = whole) -> float:
             return np.linalg.norm(x - whole()) / np.linalg.norm(x)
 
-        def same(call: Call) -> Callable[[Any], tuple[str, Call]]:
-            return lambda _: ("tensorly", call)
-
         if job == "cp":
             rows = partial(tl.tenalg.unfolding_dot_khatri_rao, x, (head, factors), 1)
         else:
             rows = partial(tl.tenalg.multi_mode_dot, x, factors, skip=1, transpose=True)
         yield Feature(f"{job} to_numpy", model.to_numpy, fill, same(whole))
         yield Feature(
-            f"{job} slice", partial(model.__getitem__, np.s_[:, 5]), fill / len(x), same(part)
+            f"{job} slice",
+            partial(model.__getitem__, np.s_[:, 5]),
+            fill / len(x),
+            same(part),
+            small=True,
         )
         yield Feature(
             f"{job} to_dask sum",
@@ -155,11 +189,15 @@ def models(data: Data) -> Iterator[Feature]:
         yield Feature(f"{job} score", partial(model.score, x), one, same(error))
         yield Feature(f"{job} slice_errors", partial(model.slice_errors, x, 0), one, same(error))
     tucker, cp = data.models.values()
-    yield Feature("refit_core", partial(tucker.refit_core, x), one)
-    yield Feature("core_consistency", partial(cp.core_consistency, x), one)
+    core = partial(tl.tenalg.multi_mode_dot, x, tucker.factors, transpose=True)
+    yield Feature("refit_core", partial(tucker.refit_core, x), one, same(core))
+    core = partial(tl.tenalg.multi_mode_dot, x, [np.linalg.pinv(f) for f in cp.factors])
+    yield Feature("core_consistency", partial(cp.core_consistency, x), one, same(core))
     raw = seconds(partial(np.savez, data.folder / "model.npz", tucker.core, *tucker.factors))
-    yield Feature("save", partial(tucker.save, data.folder / "model", overwrite=True), raw)
-    yield Feature("load", partial(dt.load, data.folder / "model"), raw)
+    yield Feature(
+        "save", partial(tucker.save, data.folder / "model", overwrite=True), raw, small=True
+    )
+    yield Feature("load", partial(dt.load, data.folder / "model"), raw, small=True)
 
 
 def stored(data: Data, where: str = "Zarr") -> Iterator[Feature]:
@@ -221,7 +259,12 @@ def measure(name: str, entries: float, peers: Callable[[str], bool]) -> Iterator
         for feature in GROUPS[name](data):
             result, row = best_of(feature.ours, 1, least=2)
             report = getattr(result, "report", result) if feature.name != "load" else None
-            row |= {"floor": feature.floor, "passes": getattr(report, "passes", None), "peer": None}
+            row |= {
+                "floor": feature.floor,
+                "passes": getattr(report, "passes", None),
+                "peer": None,
+                "small": feature.small,
+            }
             if feature.peer is not None and peers("tensorly:random"):
                 library, call = feature.peer(result)
                 reached = not library.startswith(">")

@@ -32,6 +32,8 @@ def plan(
         scheduler.threads * scheduler.workers,
         _here(budget, scheduler).tile(scheduler.threads),
     )
+    if source.resident and source.dtype.itemsize >= 4 and not gaps:  # read in place, never held
+        most += most + most // 4
     # Each thread gets equally many tiles, so that none idles at the end.
     rounds = max(2, math.ceil(source.nbytes / threads / (most - most // 16)))
     even = max(source.nbytes // (rounds * threads), 2**21)

@@ -96,6 +96,7 @@ class Source:
 
 class InMemory(Source):
     local = resident = True
+    worthwhile = 2**28
 
     @property
     def axes(self) -> Sequence[int]:

@@ -2,71 +2,35 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from dtensor.blocked import sampling, sizing, tiling
+from dtensor.blocked import sampling, tiling
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived
-from dtensor.blocked.fingerprint import OtherData
-from dtensor.blocked.graph import Scheduler
-from dtensor.blocked.journal import Tally
-from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
+from dtensor.blocked.passes import Meter
 from dtensor.blocked.questions import (
     Gram,
     Mttkrp,
     PowerStep,
     Projection,
-    Question,
     Residual,
     RowEquations,
 )
-from dtensor.blocked.sources import InMemory, Source, as_source
+from dtensor.blocked.reader import Reader
+from dtensor.blocked.sources import InMemory, as_source
 from dtensor.kernels import gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
-from dtensor.kernels.products import Array, Box, Factors, energy, symmetric, volume
-from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
+from dtensor.kernels.products import Array, Factors, energy, symmetric
 
-_DIRECT_BYTES = 2**24  # in memory, less than this is done before a graph would have started
 _SMALL = 2**18  # entries
 _LEARNT = ("scale", "has_gaps", "_energy", "_count", "_rescaled")
-_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
-T = TypeVar("T")
 
 
-class BlockedTensor:
-    """A tensor in memory, on disk or on a cluster.
-
-    Answers concern the data times `scale`, which is 1 unless the values are extreme.
-    """
-
-    def __init__(self, source: Source, budget: Budget, meter: Meter | None = None) -> None:
-        self.source = source
-        self.budget = budget
-        self.meter = meter or Meter()
-        self.shape, self.size, self.ndim = source.shape, source.size, len(source.shape)
-        self.dtype = _SINGLE if source.dtype.newbyteorder("=") == _SINGLE else _DOUBLE
-        """Of a model of this tensor."""
-        self.name = "dtensor"
-        """Begins the names of its tasks."""
-        self.scale = 1.0
-        self.precision: np.dtype = _DOUBLE
-        """Of the products on each tile."""
-        self.is_sparse = source.sparse
-        self.has_gaps = source.absent_missing
-        """Whether any are known. They are zeros to contractions, and absent from norms."""
-        self.checks_range = True
-        """Whether a read that meets extreme values changes `scale`, and raises `Rescaled`."""
-        self._energy: float | None = None
-        self._count: int | None = None
-        self._copy: BlockedTensor | None = None
-        self._tilings: dict[sizing.Tiling, list[Box]] = {}
-        self._rescaled = self._intermediate = False
-        self._hearsay = False
-        """Whether the squared norm comes from a checkpoint, and no read has confirmed it."""
+class BlockedTensor(Reader):
+    """A tensor in memory, on disk or on a cluster."""
 
     @property
     def energy(self) -> float:
@@ -89,31 +53,6 @@ class BlockedTensor:
         if self.has_gaps and self._count is None:
             self._count = round(self.observed().energy)
         return self.size if self._count is None else self._count
-
-    def allow_single(self) -> None:
-        """Multiply in float32, if that holds every value exactly and the time matters."""
-        if np.can_cast(self.source.dtype, _SINGLE) and self.size > 2**22:
-            self.precision = _DOUBLE if self.is_sparse or self.has_gaps else _SINGLE
-
-    def accept_gaps(self) -> None:
-        """Until this is called, a read that meets a missing value raises `GapFound`."""
-        self.has_gaps = True
-        self.require_double()
-
-    def attempt(self, job: Callable[[], T], on_gap: Callable[[GapFound], None] | None = None) -> T:
-        """Run a job that reads, and start it again whenever a read changes what is known.
-
-        That is a new scale, or a first gap, unless `on_gap` raises.
-        """
-        while True:
-            try:
-                return job()
-            except Rescaled:
-                pass
-            except GapFound as gap:
-                if on_gap is not None:
-                    on_gap(gap)
-                self.accept_gaps()
 
     def mapped(self, function: Callable[..., Any], cut: Cut | None = None) -> "BlockedTensor":
         """The tensor whose blocks are `function(values, *cut(box))`. It shares this one's meter.
@@ -138,10 +77,6 @@ class BlockedTensor:
         tensor.has_gaps = tensor.checks_range = False
         return tensor
 
-    def require_double(self) -> None:
-        if self.precision != _DOUBLE:
-            self.precision, self._energy = _DOUBLE, None
-
     def holding(self, values: Array) -> "BlockedTensor":
         """A tensor for an intermediate result in memory. Reading it costs no passes."""
         tensor = BlockedTensor(InMemory(values), self.budget)
@@ -153,10 +88,6 @@ class BlockedTensor:
     def is_small(self) -> bool:
         """Whether it is worth a `load`."""
         return self.size <= min(_SMALL, self.budget.room // 16)
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._copy is not None
 
     def load(self) -> None:
         """Read a small tensor once, and answer all later questions from that copy."""
@@ -258,69 +189,6 @@ class BlockedTensor:
             cuts = tiling.plan_cuts(self.source, self.budget.tile(2), widths, modes)
         return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
 
-    def ask(
-        self, question: Question, boxes: list[Box] | None = None, share: float | None = None
-    ) -> list[Array]:
-        """Answer a question from every tile, or from `boxes`, which are `share` of the data."""
-        if self._copy is not None:
-            return self._copy.ask(question, boxes, share)
-        measure = self._energy is None and not self._intermediate
-        reading = Reading(self.precision, self.scale, measure, self.has_gaps)
-        source = self.source
-        self.meter.charge(1.0 if share is None else share)
-        # Sparse, gappy and derived blocks take several times the work per byte.
-        work = source.nbytes if self.is_sparse else self.size * self.precision.itemsize
-        small = work <= _DIRECT_BYTES // (1 if source.resident and not self.has_gaps else 4)
-        if source.local and boxes is None and (small or share is not None):
-            tally = ask_directly(source, question, reading)
-        else:
-            tally = self._ask_tiles(question, reading, boxes, share)
-        if reading.measure:
-            # A sample may suggest a scale, but only a whole pass may change it.
-            if self.checks_range and tally.peak and (share is None or not self._rescaled):
-                self._check_range(tally.energy, tally.peak)
-            if share is None:
-                self._energy, self._hearsay = tally.energy, tally.complete and not source.local
-        return [tally.arrays[number] for number in range(len(tally.arrays))]
-
-    def _ask_tiles(
-        self, question: Question, reading: Reading, boxes: list[Box] | None, share: float | None
-    ) -> Tally:
-        meter, journal, source = self.meter, self.meter.journal, self.source
-        tally = Tally(reading.measure)
-        if journal is not None:
-            tally = journal.begin(source, question, reading, share or 1.0)
-        if tally.complete:
-            if tally.gap is not None:
-                raise GapFound(tally.gap)
-            return tally
-        scheduler = Scheduler(source)
-        if not tally.done:
-            tally.boxes = boxes or self.tiles(question, scheduler)
-            tally.measure |= self._hearsay and share is None
-        read = sum(map(volume, tally.boxes[: tally.done]))
-
-        def advance(entries: int) -> None:
-            nonlocal read
-            read += entries
-            meter.show(meter.passes - (share or 1.0) + read / self.size)
-
-        label = f"{self.name}_{question.name}"
-        load = sizing.load(source, self.budget, scheduler, tally.boxes, journal is not None)
-        reading = reading._replace(measure=tally.measure)
-        try:
-            added = None if journal is None else journal.changed
-            ask_tiles(scheduler, tally, question, reading, label, load, advance, added)
-        except GapFound as gap:
-            if journal is not None:
-                journal.end(replace(tally, gap=str(gap)))
-            raise
-        if self._hearsay and tally.measure and share is None:
-            self._confirm(tally.energy)
-        if journal is not None:
-            journal.end(tally)
-        return tally
-
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""
         learnt = {name: getattr(self, name) for name in _LEARNT}
@@ -338,25 +206,6 @@ class BlockedTensor:
         """Spend a pass, if no other has yet checked what another run learnt."""
         if self._hearsay:
             self.project([np.zeros((n, 1)) for n in self.shape])
-
-    def _confirm(self, measured: float) -> None:
-        tolerance = 1e-5 if _SINGLE in (self.precision, self.dtype) else 1e-12
-        if self._energy is not None and not math.isclose(measured, self._energy, rel_tol=tolerance):
-            raise OtherData
-        self._hearsay = False
-
-    def _check_range(self, measured: float, peak: float) -> None:
-        if not SAFE_ENERGY[0] < measured < SAFE_ENERGY[1]:
-            self.scale = 2.0 ** min(-math.frexp(peak)[1], 1000)
-            self._rescaled = True
-            self.require_double()
-            raise Rescaled
-
-    def tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
-        plan = sizing.plan(self.source, self.budget, scheduler, question, self.has_gaps)
-        if plan not in self._tilings:
-            self._tilings[plan] = sizing.tiles(self.source, plan)
-        return self._tilings[plan]
 
 
 def as_blocked(x: Any, memory: int | None = None, meter: Meter | None = None) -> BlockedTensor:

@@ -123,7 +123,7 @@ class DenseBlock:
             np.zeros(matrix.shape),
             0.0,
         )
-        steps[axis] = max(2 * PIECE_BYTES // matrix[0].nbytes, 4 * len(matrix))
+        steps[axis] = max(PIECE_BYTES // matrix[0].nbytes, 4 * len(matrix))
         for box in boxes(self._stored.shape, steps):
             slices = products.unfold(self._convert(self._stored[box]), axis)
             total += np.matmul(matrix, slices.T, out=image[:, box[axis]]) @ slices
@@ -144,7 +144,7 @@ class DenseBlock:
             form = Tucker(np.ascontiguousarray(form.core.transpose(self._order)), factors)
         else:
             form = Kruskal(form.weights, [form.factors[m] for m in self._order])
-        steps = run_shape([min(size, 2048) for size in self._stored.shape], PIECE_BYTES // 8)
+        steps = run_shape([min(size, 2048) for size in self._stored.shape], PIECE_BYTES // 16)
         distance = norm = 0.0
         for box in boxes(self._stored.shape, steps):
             piece = self._convert(self._stored[box])

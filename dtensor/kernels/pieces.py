@@ -8,7 +8,7 @@ import numpy as np
 from dtensor.kernels.products import Array, boxes, energy, run_shape
 
 # A piece is cast, multiplied and measured while in the cache. Smaller ones contend for the GIL.
-PIECE_BYTES = 2**21
+PIECE_BYTES = 2**22
 _UNPACKED_FLOPS = 10**6  # OpenBLAS multiplies matrices up to this size without copying them
 
 

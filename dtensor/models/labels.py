@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -134,3 +134,31 @@ def _values(coordinate: "xarray.Variable") -> Array:
     if getattr(coordinate.dtype, "tz", None) is not None:
         return np.array(list(coordinate.data), dtype=object)  # datetime64 would drop the zone
     return np.array(coordinate.values)
+
+
+def joined(old: Labels | None, new: Labels | None, mode: int) -> Labels | None:
+    """A stream's labels after a block. Coordinates along `mode` that the block lacks go."""
+    if old is None:
+        return None
+    if new is not None and new.dims != old.dims:
+        raise ValueError(f"The block has dimensions {new.dims}, but the stream has {old.dims}.")
+    dim, coords = old.dims[mode], {}
+    for name, past in old.coords.items():
+        fresh = None if new is None else new.coords.get(name)
+        if dim not in past.dims:
+            indexes = fresh is not None and len(past.dims) == 1
+            if indexes and not _same(past.values, fresh.values):  # type: ignore[union-attr]
+                raise ValueError(
+                    f"The block's coordinate {name!r} differs from the stream's. Align the block "
+                    "with stream.model.to_xarray() first."
+                )
+            coords[name] = past
+        elif fresh is not None and fresh.dims == past.dims:
+            values = np.concatenate([past.values, fresh.values], past.dims.index(dim))
+            coords[name] = past._replace(values=values)
+    levels = {d: names for d, names in old.levels.items() if set(names) <= set(coords)}
+    return replace(old, coords=coords, levels=levels)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))

@@ -7,10 +7,11 @@ from dtensor.blocked import BlockedTensor, sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.passes import places_of
 from dtensor.blocked.questions import Question
+from dtensor.kernels.pieces import PIECE_BYTES
 from dtensor.kernels.products import Box, volume
 from dtensor.planning.outline import Outline
 
-_SCRATCH = 2 * 2**20  # a kernel's cache-sized pieces
+_SCRATCH = PIECE_BYTES  # a kernel's cache-sized pieces
 _RETAINED = 2**26  # freed memory that the allocator may keep
 _BOOKKEEPING = 4000  # bytes for each tile: its box, job and task
 _CORE_COPIES = 19  # as measured
@@ -38,6 +39,8 @@ def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> 
     sums = any(box[m].stop - box[m].start < tensor.shape[m] for m in question.summed)
     threads = min(load.threads, len(boxes))
     waiting = min(len(boxes) * share, max(load.room, threads * share))
+    if len(outputs) == 1 and not (sums or scheduler.remote):  # tasks put them in the answer
+        waiting = 0
     return Footprint(
         len(boxes),
         tuple(rows.stop - rows.start for rows in box),

@@ -43,6 +43,7 @@ class _Leap(Hosvd):
 
 class ErrorBounded(SubspaceIteration):
     fixed_ranks = False
+    _may_leap = False
 
     def __init__(
         self,

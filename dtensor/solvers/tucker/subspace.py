@@ -26,6 +26,8 @@ from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape, corner
 from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
 
+_TIGHT = 1e-4  # a `tol` below this is judged over two passes
+
 
 class SubspaceIteration(Solver):
     """Its states carry `wide`, the model with its spare columns, and `bases` for the next pass."""
@@ -144,7 +146,11 @@ class SubspaceIteration(Solver):
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
         view = self.tensor.project(only(bases, contracted))
         wide, ranks, _ = self._on_view(view, bases, ranks, order, old, rng)
-        new = self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
+        ahead = {"bases": wide.factors, "contracted": contracted, "earlier": old.error}
+        new = self.conclude(wide, ranks, ahead)
+        if self.tol < _TIGHT and self.fixed_ranks and (earlier := old.carry.get("earlier")):
+            # Near the end, one of the two views may gain nothing while the other still does.
+            return replace(new, change=1 - new.error / earlier)
         if not (gap and old.error):
             return new
         # What the sample's noise had cost is now regained, and will not be gained again.
