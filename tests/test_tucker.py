@@ -173,3 +173,11 @@ def test_a_high_planted_rank_is_found_above_the_noise():
     model = dt.tucker(x, max_error=0.1)
     assert true_error(x, model) <= 0.1
     assert model.size <= 1.01 * (110 * 105 * 100 + np.dot((110, 105, 100), x.shape))
+
+
+def test_ranks_near_the_sizes_end_close_to_the_best(decaying):
+    ranks = (50, 45, 40)
+    x = decaying + 0.01 * decaying.std() * np.random.default_rng(0).normal(size=decaying.shape)
+    model = dt.tucker(x, ranks)
+    assert model.error == pytest.approx(true_error(x, model))
+    assert model.error < 1.005 * true_error(x, oracles.hooi(x, ranks, 10))

@@ -17,7 +17,7 @@ from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.gappy import GappyTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import corner
+from dtensor.solvers.tucker.truncation import corner, parameters
 
 _STARTS = 4
 _TRIAL_STEPS = 25  # of Gauss-Newton, to tell the starts apart
@@ -118,11 +118,17 @@ class CompressedCp(Solver):
                 start = random_start(core.shape, self.rank, rng)
             return _descend(core, start, 1 if number == 0 else 5, 10 * tol, _TRIAL_STEPS, lost)
 
+        # The Tucker model has more freedom, and so fits more of the noise, than any CP model can.
+        shape = bound.form.core.shape
+        freedom = max(math.prod(shape) - sum(r * r for r in shape), 0)
+        left = self.tensor.count - parameters(bound.form)
+        overfit = 1.2 * freedom / left if left > 10 * freedom else 0.0
+
         def enough(results: list[State]) -> bool:
             """Whether the best start is at the Tucker bound, or another has confirmed it."""
             squares = sorted(state.error**2 + lost for state in results)
             close = 1 + 20 * tol
-            return squares[0] <= least * close + 1e-28 or (
+            return squares[0] <= least * (close + overfit) + 1e-28 or (
                 len(squares) > 1 and squares[1] <= squares[0] * close
             )
 

@@ -1,5 +1,6 @@
 """From a method's name or settings to its solver."""
 
+import math
 from typing import Any
 
 from dtensor.blocked import BlockedTensor
@@ -13,7 +14,7 @@ from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.nonnegative import NonnegativeTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import compressed
+from dtensor.solvers.tucker.truncation import Ranks, compressed
 
 TUCKER_METHODS: dict[str, Any] = {
     "auto": None,
@@ -60,4 +61,17 @@ def tucker_solver(
         return Hooi(tensor, SubspaceIteration(tensor, ranks, seed) if costly else hosvd, seed)
     if max_error is not None:
         return ErrorBounded(tensor, ranks, max_error, seed, init)
+    if init is None and _barely_compressed(tensor, ranks):
+        solver = Hooi(tensor, hosvd, seed)
+        solver.tol = SubspaceIteration.tol
+        return solver
     return SubspaceIteration(tensor, ranks, seed, init)
+
+
+def _barely_compressed(tensor: BlockedTensor, ranks: Ranks) -> bool:
+    """Whether Gram matrices cost no more than a contraction, and passes nothing."""
+    free = tensor.source.resident and math.isinf(tensor.meter.limit)
+    return free and all(
+        2 * (ranks[m] or 0) >= tensor.shape[m] and Hosvd.by_gram(tensor, m)
+        for m in compressed(ranks)
+    )
