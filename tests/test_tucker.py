@@ -181,3 +181,9 @@ def test_ranks_near_the_sizes_end_close_to_the_best(decaying):
     model = dt.tucker(x, ranks)
     assert model.error == pytest.approx(true_error(x, model))
     assert model.error < 1.005 * true_error(x, oracles.hooi(x, ranks, 10))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_sample_is_not_wasted_on_a_sliver_of_a_chunk(seed):
+    source = Counted(low_rank((161, 161, 161), (5, 5, 5), noise=0.1), 40)
+    assert dt.tucker(source.dask, 5, seed=seed).report.passes < 2.25

@@ -38,12 +38,14 @@ def _largest_pencil(edges: Sequence[Array], mode: int) -> float:
     return float(math.prod(np.diff(e).max() / e[-1] for m, e in enumerate(edges) if m != mode))
 
 
-def _coarsened(source: Source, mode: int, share: float) -> list[Array]:
+def _sampling_grid(source: Source, mode: int, share: float) -> list[Array]:
     """A grid of whole chunks, of which few rows hold `share` of the fibres. Each row is a task."""
     edges = list(source.edges)
     for m in (m for m in reversed(source.axes) if m != mode):
         while len(edges[m]) > 2 and _largest_pencil(edges, mode) < share / _MOST_PENCILS:
             edges[m] = np.append(edges[m][:-1:2], edges[m][-1])
+        if 2 * (edges[m][-1] - edges[m][-2]) < edges[m][1]:  # a sliver holds too little variety
+            edges[m] = edges[m][:-1]
     return edges
 
 
@@ -67,7 +69,7 @@ def choose_fibres(
         ]
         return Sample(Fibres(mode, {(): index}), None, len(index[0]) / total)
 
-    edges = _coarsened(source, mode, count / total)
+    edges = _sampling_grid(source, mode, count / total)
     grid = [len(edges[m]) - 1 for m in others]
     available = math.prod(grid)
     needed = math.ceil(count * available / total)

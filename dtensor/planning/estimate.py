@@ -147,9 +147,9 @@ def plan(
     passes = [footprint.of_pass(tensor, question, scheduler) for question in outline.questions]
 
     answer = max(p.answer for p in passes)
-    client = footprint.of_solver(tensor, outline, answer)
+    client = footprint.of_solver(tensor, outline, answer, remote)
     if controls.checkpoint is not None:  # answers wait to be saved, and are packed for that
-        client += 4 * answer + footprint.of_solver(tensor, outline, 0)
+        client += 4 * answer + footprint.of_solver(tensor, outline, 0, remote)
     client += max(p.shares + (0 if remote else p.reading) for p in passes)
 
     def total(sweeps: int) -> float:

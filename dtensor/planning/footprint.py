@@ -14,7 +14,8 @@ from dtensor.planning.outline import Outline
 _SCRATCH = PIECE_BYTES  # a kernel's cache-sized pieces
 _RETAINED = 2**26  # freed memory that the allocator may keep
 _BOOKKEEPING = 4000  # bytes for each tile: its box, job and task
-_CORE_COPIES = 19  # as measured
+_FACTOR_COPIES = 10  # the old state's, the new one's, and the workspace of their QR
+_CORE_COPIES = 19  # both as measured
 
 
 class Footprint(NamedTuple):
@@ -79,7 +80,9 @@ def _work(tensor: BlockedTensor, question: Question, box: Box) -> int:
     return round(entries * tensor.precision.itemsize)
 
 
-def of_solver(tensor: BlockedTensor, outline: Outline, answer: int) -> int:
+def of_solver(tensor: BlockedTensor, outline: Outline, answer: int, remote: bool) -> int:
     """Between passes: an answer and a rearranged copy, and the models."""
     factors = sum(n * width for n, width in zip(tensor.shape, outline.widths) if width)
-    return 2 * answer + 8 * (outline.copies * factors + _CORE_COPIES * outline.core) + _SCRATCH
+    # A cluster's messages leave as many holes in the heap as lean sweeps save.
+    copies = _FACTOR_COPIES // (2 if outline.lean and not remote else 1)
+    return 2 * answer + 8 * (copies * factors + _CORE_COPIES * outline.core) + _SCRATCH

@@ -37,8 +37,8 @@ class Outline(NamedTuple):
     """Passes for each later sweep."""
     sweeps: int
     """That data close to the model usually takes."""
-    copies: int = 10
-    """Of the factors, as measured: the old state's, the new one's, and the workspace of QR."""
+    lean: bool = False
+    """Whether sweeps do little algebra on the factors, and so copy them less."""
 
 
 def _blank(*shape: int) -> Any:
@@ -63,7 +63,7 @@ def _subspace(tensor: BlockedTensor, ranks: Ranks, spare: int | None = None) -> 
     along, sets = schedule(tensor, widths)
     if along is not None:
         rows = _blank(*(core[m] if m == along else n for m, n in enumerate(tensor.shape)))
-        return Outline([PowerStep(along, rows)], widths, math.prod(core), 1, 1, 2, 5)
+        return Outline([PowerStep(along, rows)], widths, math.prod(core), 1, 1, 2, lean=True)
     if sets is not None:
         questions = [_projection(only(factors, contracted)) for contracted in sets]
         sampled = any(len(s) == 1 and tensor.can_sample(s[0]) for s in sets)

@@ -14,7 +14,7 @@ from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.nonnegative import NonnegativeTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import HEAVY_CORE, Ranks, compressed, core_shape
 
 TUCKER_METHODS: dict[str, Any] = {
     "auto": None,
@@ -69,9 +69,10 @@ def tucker_solver(
 
 
 def _barely_compressed(tensor: BlockedTensor, ranks: Ranks) -> bool:
-    """Whether Gram matrices cost no more than a contraction, and passes nothing."""
+    """Whether passes are free, and Gram matrices cost less than the work on spare columns."""
     free = tensor.source.resident and math.isinf(tensor.meter.limit)
+    most = 4 if math.prod(core_shape(ranks, tensor.shape)) > HEAVY_CORE else 2
     return free and all(
-        2 * (ranks[m] or 0) >= tensor.shape[m] and Hosvd.by_gram(tensor, m)
+        tensor.shape[m] <= most * (ranks[m] or 0) and Hosvd.by_gram(tensor, m)
         for m in compressed(ranks)
     )
