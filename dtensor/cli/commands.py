@@ -8,13 +8,18 @@ from typing import Any
 
 import dtensor
 from dtensor.interrupts import Interrupted
+from dtensor.urls import redacted
 
 _BATCH_OPTIONS = ("walltime", "queue", "account", "interface")
 _CLUSTER_OPTIONS = ("workers", "threads", "worker_memory", "dashboard_port", *_BATCH_OPTIONS)
 
 
 def say(level: str, message: object) -> None:
-    print(f"dtensor: {level}:", *str(message).split(), file=sys.stderr)
+    print(
+        f"dtensor: {level}:",
+        *(redacted(w) if "://" in w else w for w in str(message).split()),
+        file=sys.stderr,
+    )
 
 
 def fit(

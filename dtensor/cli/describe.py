@@ -7,6 +7,7 @@ from typing import Any
 from dask.utils import format_bytes
 
 from dtensor.models import Model
+from dtensor.urls import redacted
 
 
 def of_tensor(x: Any) -> dict[str, object]:
@@ -50,4 +51,4 @@ def _by(sizes: Sequence[int]) -> str:
 def show(rows: Mapping[str, object]) -> None:
     for name, value in rows.items():
         if value is not None:
-            print(f"{name:<11}{value}")
+            print(f"{name:<11}{redacted(value) if '://' in str(value) else value}")

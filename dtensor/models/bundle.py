@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from dtensor.io.faults import retried
 from dtensor.kernels.products import Array, run_shape
 from dtensor.models.folder import Folder, check_writable
 
@@ -65,7 +66,8 @@ def write(
         with suppress(DamagedError):
             attributes = _attributes(folder) | attributes
         root = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-        try:
+
+        def publish() -> None:
             group = zarr.create_group(folder.store(generation, read_only=False), zarr_format=3)
             for name, array in arrays.items():
                 stored = group.create_array(
@@ -77,6 +79,12 @@ def write(
                 )
                 stored[...] = array
             folder.replace(_ROOT, json.dumps(root).encode(), scratch=generation)
+
+        try:
+            if folder.is_local:
+                publish()
+            else:
+                retried(publish, f"Cannot write {folder}", pauses=())
         finally:
             _remove_unpublished(folder)
 
@@ -115,7 +123,7 @@ def check_destination(folder: Folder, kind: str, *, overwrite: bool) -> None:
         f"{folder} exists and is not a dtensor {kind}, so it is never overwritten. "
         "Choose another path."
     )
-    if folder.fs.isfile(folder.root):
+    if folder.kind() == "file":
         raise foreign
     if folder.is_local:
         check_writable(Path(folder.root))
@@ -162,7 +170,7 @@ def _check_version(folder: Folder, manifest: Mapping[str, Any]) -> None:
 def _checked_manifest(folder: Folder, kind: str) -> dict[str, Any]:
     manifest = _manifest(folder)
     if not manifest:
-        if not folder.fs.exists(folder.root):
+        if folder.kind() is None:
             raise FileNotFoundError(f"{folder} does not exist.")
         if _generations(folder):
             raise DamagedError(folder, "it has no manifest, as after a first save was cut short")
@@ -178,12 +186,16 @@ def _checked_manifest(folder: Folder, kind: str) -> dict[str, Any]:
 
 def _read_array(folder: Folder, manifest: Mapping[str, Any], name: str) -> Array:
     expected = manifest["arrays"][name]
-    try:
+
+    def fetch() -> Array:
         store = folder.store(manifest["generation"], read_only=True)
         stored = zarr.open_array(store, path=name, mode="r", zarr_format=3)
         if list(stored.shape) != expected["shape"]:
             raise ValueError(f"its shape is {stored.shape}")
-        array = np.asarray(stored[...])
+        return np.asarray(stored[...])
+
+    try:
+        array = retried(fetch, f"Cannot read {folder}")
     except Exception as error:  # each codec has its own exceptions
         unreachable = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
         if unreachable or isinstance(error, MemoryError):

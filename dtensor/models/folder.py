@@ -2,29 +2,39 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import fsspec
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.local import LocalFileSystem
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore
+
+from dtensor.io.faults import retried
+from dtensor.urls import redacted
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 
 class Folder:
-    """Names are relative to the folder, and separated by "/"."""
+    """Names are relative to the folder, and separated by "/".
+
+    Every fault of storage or the network is an `OSError`, and reads are retried first.
+    """
 
     def __init__(self, path: Location, storage_options: StorageOptions = None) -> None:
-        self.name, self._options = os.fspath(path), dict(storage_options or {})
+        self.name = os.fspath(path)
+        """As given, with any credentials. Show `str(folder)` instead."""
         if not self.name:
             raise ValueError("The path is empty.")
         if "://" in self.name:
-            self.fs, self.root = fsspec.url_to_fs(self.name, **self._options)
+            connect = partial(fsspec.url_to_fs, self.name, **(storage_options or {}))
+            self.fs, self.root = retried(connect, f"Cannot open {self}")
         else:
             self.fs, self.root = (
                 LocalFileSystem(),
@@ -34,32 +44,42 @@ class Folder:
         self.fs.invalidate_cache()
 
     def __str__(self) -> str:
-        return self.name
+        return redacted(self.name) if "://" in self.name else self.name
 
     def _full(self, name: str) -> str:
         return f"{self.root.rstrip('/')}/{name}"
 
+    def _ask(self, question: Callable[[], Any]) -> Any:
+        """The answer, or `None` if the path is absent."""
+        try:
+            return retried(question, f"Cannot read {self}")
+        except OSError as error:
+            absent = isinstance(error, FileNotFoundError)
+            if absent or isinstance(error.__cause__, NotADirectoryError | IsADirectoryError):
+                return None
+            raise
+
+    def kind(self) -> str | None:
+        """What is at the path: "file", "directory" or `None`. fsspec's own tests hide faults."""
+        return self._ask(lambda: self.fs.info(self.root)["type"])
+
     def entries(self) -> list[str]:
         """The names directly inside; none if the folder does not exist."""
-        if not self.fs.isdir(self.root):
+        if self.kind() in (None, "file"):
             return []
-        found = (entry.rstrip("/") for entry in self.fs.ls(self.root, detail=False))
+        found = (e.rstrip("/") for e in self._ask(lambda: self.fs.ls(self.root, False)) or ())
         return [entry.rpartition("/")[2] for entry in found if entry != self.root]
 
     def read(self, name: str) -> bytes | None:
         """A file's content, or `None` if there is no such file."""
-        try:
-            return self.fs.cat_file(self._full(name))
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
+        return self._ask(lambda: self.fs.cat_file(self._full(name)))
 
     def store(self, name: str, *, read_only: bool) -> Store:
         """A subfolder as a Zarr store."""
         if self.is_local:
             return LocalStore(self._full(name), read_only=read_only)
-        first, chained, rest = self.name.partition("::")
-        url = f"{first.rstrip('/')}/{name}{chained}{rest}"
-        return FsspecStore.from_url(url, self._options, read_only=read_only)
+        fs = AsyncFileSystemWrapper(self.fs, asynchronous=True)
+        return FsspecStore(fs, read_only, self._full(name))
 
     def replace(self, name: str, content: bytes, *, scratch: str) -> None:
         """Replace a file in one step, once everything in the subfolder `scratch` is durable."""
@@ -76,11 +96,12 @@ class Folder:
     def files(self, name: str) -> list[str]:
         """The files at any depth in a subfolder."""
         self.fs.invalidate_cache()
-        return [file.removeprefix(self._full("")) for file in self.fs.find(self._full(name))]
+        found = self._ask(lambda: self.fs.find(self._full(name))) or ()
+        return [file.removeprefix(self._full("")) for file in found]
 
     def remove(self, name: str) -> None:
         """Delete a file."""
-        self.fs.rm_file(self._full(name))
+        retried(lambda: self.fs.rm_file(self._full(name)), f"Cannot write {self}", pauses=())
 
     def prune(self, name: str) -> None:
         """Delete a subfolder and those in it, as far as they are empty."""
