@@ -1,5 +1,6 @@
 """Starting a Dask cluster that suits a long fit."""
 
+import asyncio
 import re
 import shlex
 import sys
@@ -8,12 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import dask
+
 from dtensor import options
 from dtensor.io.extras import require
+from dtensor.jobs import Keeper
 
 _SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
 _WALLTIME = re.compile(r"(\d+):([0-5]\d):([0-5]\d)")
 _WORD = re.compile(r"[\w.,:@+/-]+")
+# A terminal's Ctrl-C and Jupyter's stop button signal the whole process group.
+_IGNORE_INTERRUPTS = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @contextmanager
@@ -24,6 +30,8 @@ def local(
     dashboard_port: int = 0,
 ) -> Iterator[Any]:
     """A `Client` of worker processes on this machine. Everything listens on loopback only.
+
+    Ctrl-C and Jupyter's stop button end a fit, and leave the workers running.
 
     Parameters
     ----------
@@ -44,6 +52,7 @@ def local(
             host="127.0.0.1",
             dashboard_address=f"127.0.0.1:{dashboard_port:d}",
             worker_dashboard_address="127.0.0.1:0",
+            preload=[*dask.config.get("distributed.worker.preload"), _IGNORE_INTERRUPTS],
         ) as cluster,
         Client(cluster) as client,
     ):
@@ -63,8 +72,9 @@ def batch(
 ) -> Iterator[Any]:
     """A `Client` of workers that are batch jobs, one each, through dask-jobqueue.
 
-    Workers retire before their walltime, and lost jobs are replaced. Connections need a TLS key
-    that is made for this cluster, and the dashboard listens on loopback only.
+    Workers retire before their walltime, and lost jobs are replaced. If jobs keep ending before
+    their workers connect, a fit raises `OSError`. Connections need a TLS key that is made for
+    this cluster, and the dashboard listens on loopback only.
 
     Parameters
     ----------
@@ -83,10 +93,14 @@ def batch(
     settings.setdefault("shared_temp_directory", Path.home())
     with _job_cluster(system, threads, memory, dashboard_port, walltime, settings) as cluster:
         cluster.sync(_submit_first, cluster, system)
-        # With a lower minimum, workers would leave whenever the client works between passes.
-        cluster.adapt(minimum_jobs=workers, maximum_jobs=workers)
-        with Client(cluster) as client:
-            yield client
+        cluster.scale(jobs=workers)
+        keeper = Keeper(cluster, system, settings.get("log_directory") or Path.cwd())
+        keeping = asyncio.run_coroutine_threadsafe(keeper.run(), cluster.loop.asyncio_loop)
+        try:
+            with Client(cluster) as client:
+                yield client
+        finally:
+            keeping.cancel()
 
 
 async def _submit_first(cluster: Any, system: str) -> None:

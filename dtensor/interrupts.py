@@ -1,11 +1,14 @@
 """Ctrl-C and SIGTERM during a fit."""
 
+import os
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
+
+_fitting: int | None = None  # the process whose main thread is in a fit
 
 
 class Interrupted(KeyboardInterrupt):
@@ -31,7 +34,10 @@ class Interrupted(KeyboardInterrupt):
         )
 
 
-def _terminate(number: int, frame: Any) -> NoReturn:
+def _terminate(number: int, frame: Any) -> None:
+    if _fitting != os.getpid():  # a forked child has inherited this, or a program has put it back
+        signal.signal(number, signal.SIG_DFL)
+        return signal.raise_signal(number)
     stop = Interrupted()
     stop.signal = signal.Signals(number)
     raise stop
@@ -40,11 +46,14 @@ def _terminate(number: int, frame: Any) -> NoReturn:
 @contextmanager
 def interruptible(best: Callable[[], Any]) -> Iterator[None]:
     """Turn either signal into `Interrupted`, with `best()`. A program's own handler is kept."""
+    global _fitting
     ours = (
         threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _terminate)
+        and _fitting != os.getpid()
     )
     if ours:
+        _fitting = os.getpid()
         signal.signal(signal.SIGTERM, _terminate)
     try:
         yield
@@ -56,4 +65,6 @@ def interruptible(best: Callable[[], Any]) -> Iterator[None]:
         raise stop from None
     finally:
         if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            _fitting = None
+            if signal.getsignal(signal.SIGTERM) is _terminate:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)

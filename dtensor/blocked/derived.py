@@ -1,6 +1,6 @@
 """A source whose blocks are computed from another's as they are read."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ from dask.task_spec import Task
 
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import plain
+from dtensor.blocked.upstream import Upstream
 from dtensor.kernels.products import Array, Box
 
 Cut = Callable[[Box], tuple[Any, ...]]
@@ -34,8 +35,8 @@ class Derived(Source):
         return self.base.edges
 
     @property
-    def graph(self) -> Mapping[Hashable, Any]:
-        return self.base.graph
+    def upstream(self) -> Upstream | None:
+        return self.base.upstream
 
     @property
     def entangled(self) -> bool:

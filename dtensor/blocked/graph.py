@@ -2,20 +2,24 @@
 
 import math
 import sys
+import threading
 import uuid
 from collections import ChainMap, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.callbacks import Callback
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.local import get_async, synchronous_executor
 from dask.optimization import cull
 from dask.system import CPU_COUNT
 from dask.task_spec import List, Task, TaskRef
 
+from dtensor.blocked import forks, waiting
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import Job, Share, answer, arrays_in, merge, share_bytes
 from dtensor.kernels.products import volume
@@ -63,24 +67,30 @@ class Scheduler:
     def __init__(self, source: Source, wait: bool = True) -> None:
         """If `wait`, a cluster without workers is asked for one, to learn what they are like."""
         self.source = source
+        chosen = dask.config.get("scheduler", None)
         # Asking Dask would import distributed, which takes longer than many fits.
-        chosen = "distributed" in sys.modules or dask.config.get("scheduler", None)
-        self._get = (get_scheduler() if chosen else None) or dask.threaded.get
-        self.client = getattr(self._get, "__self__", None)
-        if self.client is not None and source.local:
+        asked = get_scheduler() if chosen or "distributed" in sys.modules else None
+        self._get = asked or dask.threaded.get
+        self.client: Any = getattr(self._get, "__self__", None)
+        if not isinstance(self.client, getattr(sys.modules.get("distributed"), "Client", ())):
+            self.client = None
+        elif source.local or self.client in forks.inherited:
             # Sending an array to the workers costs more than a pass over it here.
             self._get, self.client = dask.threaded.get, None
-        distributed = sys.modules.get("distributed")
-        if not (distributed and isinstance(self.client, distributed.Client)):
-            self.client = None
-        self.threads = dask.config.get("num_workers", None) or CPU_COUNT
+        pool = dask.config.get("pool", None) if self._get is dask.threaded.get else chosen
+        self._pool = pool if isinstance(pool, Executor) else None
+        if threading.current_thread() in getattr(self._pool, "_threads", ()):
+            self._pool = synchronous_executor  # fits that fill a pool would wait for each other
+        threads = getattr(self._pool, "_max_workers", None) or dask.config.get("num_workers", None)
+        self.threads = threads or CPU_COUNT
         """That share one process's memory."""
         self.workers, self.remote = 1, self.client is not None
         self.memory_limit = math.inf
         """Of the smallest worker."""
         if self.client is not None:
             while not (workers := self.client.scheduler_info(n_workers=-1)["workers"]) and wait:
-                self.client.submit(int, pure=False).result()  # an adaptive cluster needs a task
+                # An adaptive cluster needs a task.
+                waiting.result(self.client.submit(int, pure=False))
             self.workers = max(len(workers), 1)
             self.threads = max((w["nthreads"] for w in workers.values()), default=1)
             limits = (w["memory_limit"] or math.inf for w in workers.values())
@@ -119,7 +129,11 @@ class Scheduler:
             (name, i): Task((name, i), function, self.source.read(box))
             for i, box in enumerate(boxes)
         }
-        return list(self._get(self._with_reads(tasks, list(tasks)), list(tasks)))
+        graph = self._with_reads(tasks, list(tasks))
+        if self.client is None:
+            return list(self._compute(graph, list(tasks), self.threads))
+        with waiting.seceded():
+            return [*map(waiting.result, self._submit(graph, list(tasks)))]
 
     def _parts(self, jobs: Iterable[Job], load: Load) -> Iterator[list[Job]]:
         """Cut a pass into graphs of bounded size, whose partial results fit in memory."""
@@ -185,9 +199,27 @@ class Scheduler:
         return len(results) > _MOST_RESULTS or (one > _HEAVY_SHARE and self.workers > 2)
 
     def _with_reads(self, tasks: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
-        if not self.source.graph:
+        if (upstream := self.source.upstream) is None:
             return tasks
-        return cull(ChainMap(tasks, self.source.graph), keys)[0]  # type: ignore[arg-type]
+        return cull(ChainMap(tasks, upstream.graph), keys)[0]  # type: ignore[arg-type]
+
+    def _compute(self, tasks: dict[Any, Any], keys: list[Any], threads: int, **options: Any) -> Any:
+        """Without a cluster, and at most `threads` tasks at a time."""
+        if self._pool is not None:
+            return get_async(self._pool.submit, threads, tasks, keys, **options)
+        options |= {"num_workers": threads} if threads < self.threads else {}
+        return self._get(tasks, keys, **options)
+
+    def _submit(self, tasks: dict[Any, Any], keys: list[Any]) -> list[Any]:
+        """Futures. Layers carry the annotations, and Dask would hash a plain dict."""
+        upstream = self.source.upstream
+        own, overall = (upstream.annotations, upstream.overall) if upstream else ({}, {})
+        groups: dict[str, tuple[dict[Any, Any], Any]] = {}
+        for key, task in tasks.items():
+            note = own.get(key, overall)
+            groups.setdefault(str(id(note)), ({}, note))[0][key] = task
+        layers = {n: MaterializedLayer(part, overall | note) for n, (part, note) in groups.items()}
+        return self._get(HighLevelGraph(layers, {n: set() for n in layers}), keys, sync=False)
 
     def _on_threads(
         self, graph: _Graph, threads: int, advance: Callable[[int], None]
@@ -196,9 +228,10 @@ class Scheduler:
             if key in graph.results:
                 advance(volume(graph.results[key][0].box))
 
-        options: dict[str, Any] = {"num_workers": threads} if threads < self.threads else {}
         callbacks = [*Callback.active, (None, None, None, finished, None)]
-        shares = deque(self._get(graph.tasks, list(graph.results), callbacks=callbacks, **options))
+        shares = deque(
+            self._compute(graph.tasks, list(graph.results), threads, callbacks=callbacks)
+        )
         while shares:
             yield shares.popleft(), 1
 
@@ -210,19 +243,16 @@ class Scheduler:
         pending: deque[tuple[Any, list[Job]]] = deque()
 
         def collect() -> tuple[Share, int]:
-            share = pending[0][0].result()
+            share = waiting.result(pending[0][0])
             future, jobs = pending.popleft()
             future.release()
             advance(sum(volume(job.box) for job in jobs))
             return share, len(jobs)
 
         try:
-            with span("dtensor", *label.split("_", 1)):
+            with waiting.seceded(), span("dtensor", *label.split("_", 1)):
                 for tasks, results in graphs:
-                    # Dask would hash a plain dict, factors and all.
-                    layers = HighLevelGraph({label: tasks}, {label: set()})
-                    futures = self._get(layers, list(results), sync=False)
-                    pending.extend(zip(futures, results.values()))
+                    pending.extend(zip(self._submit(tasks, list(results)), results.values()))
                     # Enough stays sent that no worker waits while the next graph is built.
                     while len(pending) > max(len(results), 2 * self.threads * self.workers):
                         yield collect()

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from dtensor.blocked import sizing
+from dtensor.blocked import sizing, tiling
 from dtensor.blocked.budget import Budget
 from dtensor.blocked.fingerprint import OtherData
 from dtensor.blocked.graph import Scheduler
@@ -134,7 +134,8 @@ class Reader:
             meter.show(meter.passes - (share or 1.0) + read / self.size)
 
         label = f"{self.name}_{question.name}"
-        load = sizing.load(source, self.budget, scheduler, tally.boxes, journal is not None)
+        sizes = len(tally.boxes), max(map(volume, tally.boxes))
+        load = sizing.load(source, self.budget, scheduler, *sizes, journal is not None)
         reading = reading._replace(measure=tally.measure)
         try:
             added = None if journal is None else journal.changed
@@ -165,5 +166,7 @@ class Reader:
     def tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
         plan = sizing.plan(self.source, self.budget, scheduler, question, self.has_gaps)
         if plan not in self._tilings:
-            self._tilings[plan] = sizing.tiles(self.source, plan)
+            self._tilings[plan] = tiling.tiles(
+                self.source, sizing.cuts(self.source, plan), plan.summed
+            )
         return self._tilings[plan]

@@ -1,7 +1,6 @@
 """Fitting the tiles of a pass to the budget, and to the memory that the workers have."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from dask.utils import format_bytes
@@ -12,7 +11,6 @@ from dtensor.blocked.graph import Load, Scheduler
 from dtensor.blocked.questions import Question
 from dtensor.blocked.sources import Source
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.products import Box, volume
 
 
 class Tiling(NamedTuple):
@@ -44,25 +42,26 @@ def plan(
     return Tiling(nbytes, scheduler.threads, tuple(widths), tuple(question.summed), question.whole)
 
 
-def tiles(source: Source, plan: Tiling) -> list[Box]:
+def cuts(source: Source, plan: Tiling) -> list[int]:
     if source.sparse:
-        cuts = tiling.sparse_cuts(source, plan.threads, plan.whole)
-    else:
-        cuts = tiling.plan_cuts(source, plan.nbytes, plan.widths, plan.summed, plan.whole)
-    return tiling.tiles(source, cuts, plan.summed)
+        return tiling.sparse_cuts(source, plan.threads, plan.whole)
+    return tiling.plan_cuts(source, plan.nbytes, plan.widths, plan.summed, plan.whole)
 
 
 def load(
-    source: Source, budget: Budget, scheduler: Scheduler, boxes: Sequence[Box], brief: bool
+    source: Source, budget: Budget, scheduler: Scheduler, tiles: int, largest: int, brief: bool
 ) -> Load:
-    """Tiles that chunks or whole fibres have made too large are read fewer at a time."""
+    """Tiles that chunks or whole fibres have made too large are read fewer at a time.
+
+    The `largest` has that many entries.
+    """
     threads = scheduler.threads
     if not (source.local or source.sparse):
-        nbytes = max(map(volume, boxes)) * source.dtype.itemsize
+        nbytes = largest * source.dtype.itemsize
         _require_of_workers(nbytes, scheduler, "a tile", 'use smaller chunks or method="auto"')
         if not budget.allows(threads * nbytes):
             threads = max(1, min(threads, budget.limit // (4 * nbytes)))
-    return Load(len(boxes), _here(budget, scheduler).room, threads, brief)
+    return Load(tiles, _here(budget, scheduler).room, threads, brief)
 
 
 def require_chunk(source: Source, budget: Budget, scheduler: Scheduler) -> None:

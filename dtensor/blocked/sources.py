@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from operator import getitem
 from typing import Any
@@ -11,9 +11,10 @@ import dask
 import numpy as np
 from dask.core import flatten
 from dask.optimization import cull
-from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from dask.task_spec import DataNode, List, Task
 
 from dtensor.blocked.joining import join
+from dtensor.blocked.upstream import Upstream
 from dtensor.io import Stored, as_array
 from dtensor.kernels.products import Array, Box, storage_axes
 from dtensor.kernels.sparse import Entries
@@ -54,9 +55,9 @@ class Source:
         return [np.append(np.arange(0, n, c), n) for n, c in zip(self.shape, self._chunk())]
 
     @property
-    def graph(self) -> Mapping[Hashable, Any]:
+    def upstream(self) -> Upstream | None:
         """The tasks that reads may refer to."""
-        return {}
+        return None
 
     def read(self, box: Box) -> Any:
         """A task argument that evaluates to the values in `box`."""
@@ -181,42 +182,40 @@ class InGraph(Source):
         self.absent_missing = self.sparse and bool(np.isnan(array._meta.fill_value))
 
     @cached_property
-    def _optimized(self) -> Any:
-        x = self.array
-        if len(getattr(x.__dask_graph__(), "layers", ())) == 1:  # there is nothing to fuse
-            return x
-        return x.optimize() if hasattr(x, "optimize") else dask.optimize(x)[0]
+    def upstream(self) -> Upstream:
+        return Upstream(self.array)
 
-    @cached_property
-    def graph(self) -> Mapping[Hashable, Any]:
-        return dict(self._optimized.__dask_graph__())
+    @property
+    def _chunks(self) -> Sequence[Sequence[int]]:
+        """Only an expression's can change as it is optimised, which lists all its tasks."""
+        return (self.upstream.array if hasattr(self.array, "optimize") else self.array).chunks
 
     @cached_property
     def edges(self) -> list[Array]:
-        return [np.unique(np.cumsum((0, *sizes))) for sizes in self._optimized.chunks]
+        return [np.unique(np.cumsum((0, *sizes))) for sizes in self._chunks]
 
     @cached_property
     def _numbers(self) -> list[Array]:
         """Dask's index of each chunk that is not empty."""
-        return [np.flatnonzero(sizes) for sizes in self._optimized.chunks]
+        return [np.flatnonzero(sizes) for sizes in self._chunks]
 
     @cached_property
     def _name(self) -> Hashable:
-        return next(flatten(self._optimized.__dask_keys__()))[0]
+        return next(flatten(self.upstream.array.__dask_keys__()))[0]
 
     @cached_property
     def entangled(self) -> bool:
         first = self._keys(tuple(slice(0, 1) for _ in self.shape))
-        return len(cull(self.graph, first)[0]) > _OWN_TASKS  # type: ignore[arg-type]
+        return len(cull(self.upstream.graph, first)[0]) > _OWN_TASKS
 
     @cached_property
     def _embeds(self) -> bool:
-        return any(isinstance(node, DataNode | np.ndarray) for node in self.graph.values())
+        return any(isinstance(n, DataNode | np.ndarray) for n in self.upstream.graph.values())
 
     def cargo(self, box: Box) -> Any:
         if not self._embeds or self.entangled:
             return ()
-        nodes = cull(self.graph, self._keys(box))[0].values()  # type: ignore[arg-type]
+        nodes = cull(self.upstream.graph, self._keys(box))[0].values()
         return [node.value if isinstance(node, DataNode) else node for node in nodes]
 
     def tasks(self, box: Box) -> int:
@@ -230,20 +229,11 @@ class InGraph(Source):
         return [(self._name, *index) for index in itertools.product(*numbers)]
 
     def read(self, box: Box) -> Any:
-        spans, chunks = self._spans(box), [self._node(key) for key in self._keys(box)]
+        spans, chunks = self._spans(box), [self.upstream.node(key) for key in self._keys(box)]
         if len(chunks) == 1:
             return chunks[0]
         edges = [e[low : high + 1] - e[low] for e, (low, high) in zip(self.edges, spans)]
         return Task(None, join, List(*chunks), edges)
-
-    def _node(self, key: Any) -> Any:
-        """A chunk's own task or data, to be nested in the kernel's: then chunks cannot pile up."""
-        node = self.graph.get(key)
-        while isinstance(node, Alias) and node.target != node.key:
-            node = self.graph.get(node.target)
-        if isinstance(node, np.ndarray):
-            return DataNode(None, node)
-        return node if isinstance(node, Task | DataNode) else TaskRef(key)
 
 
 def as_source(x: Any, shard_bytes: float = math.inf) -> Source:

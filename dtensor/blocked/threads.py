@@ -1,5 +1,6 @@
 """One BLAS thread per task: Dask supplies the parallelism."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,10 @@ from threadpoolctl import ThreadpoolController
 _lock = threading.Lock()
 _limit = ExitStack()
 _users = 0
+if hasattr(os, "register_at_fork"):  # a child must not find it held by a thread that it lacks
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 @cache

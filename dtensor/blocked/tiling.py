@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtensor.blocked.sources import Source
-from dtensor.kernels.products import Box
+from dtensor.kernels.products import Array, Box
 
 _FACTOR_ENTRIES = 2**18  # the most of one factor that a task should carry
 
@@ -67,16 +67,23 @@ def sparse_cuts(source: Source, threads: int, whole: Sequence[int]) -> list[int]
     return cuts
 
 
-def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> list[Box]:
-    """The tiles, ordered so that those which add into the same block of an output are adjacent."""
-    ranges = []
+def grid(source: Source, cuts: Sequence[int]) -> list[Array]:
+    """For each mode, where the tiles begin and end."""
+    found = []
     for edges, count in zip(source.edges, cuts):
         if count < len(edges) - 1 and source.sparse:  # its chunks are equal in nonzeros, not size
             edges = edges[np.linspace(0, len(edges) - 1, count + 1).round().astype(int)]
         elif count < len(edges) - 1:
             nearest = np.interp(np.linspace(0, edges[-1], count + 1), edges, np.arange(len(edges)))
             edges = np.unique(edges[nearest.round().astype(int)])
-        ranges.append(list(itertools.starmap(slice, itertools.pairwise(edges.tolist()))))
+        found.append(edges)
+    return found
+
+
+def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> list[Box]:
+    """The tiles, ordered so that those which add into the same block of an output are adjacent."""
+    bounds = (itertools.pairwise(edges.tolist()) for edges in grid(source, cuts))
+    ranges = [list(itertools.starmap(slice, pairs)) for pairs in bounds]
     order = sorted(source.axes, key=lambda mode: mode in summed)
     position = [order.index(mode) for mode in range(len(order))]
     return [

@@ -1,17 +1,37 @@
-"""Loops over nonzeros, compiled by Numba on first use and cached on disk.
+"""Loops over nonzeros, compiled by Numba on first use and cached on disk if that is possible.
 
 Indices and matrices come as tuples, whose lengths Numba treats as constants. No function checks
 bounds, and all release the GIL.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numba import njit
+from numba.core.caching import FunctionCache
 
 from dtensor.kernels.products import Array
 
-_compile: Any = njit(nogil=True, cache=True, fastmath={"contract", "reassoc"})
+
+class _Cache(FunctionCache):
+    """Numba's own ends the program if the disk is full, or a file is another user's."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*arguments)
+
+
+def _compile(function: Any) -> Any:
+    compiled: Any = njit(nogil=True, fastmath={"contract", "reassoc"})(function)
+    # No folder may be writable. A shared one such as /tmp will not do: the cache holds code.
+    with suppress(RuntimeError):
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 @_compile

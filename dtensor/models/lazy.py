@@ -58,6 +58,8 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
 
 def _in_views(x: Array, chunks: Chunks) -> da.Array:
     """`da.from_array` without its copy and its hash."""
+    if hasattr(da.Array, "expr"):  # under array.query-planning, no array is made from a graph
+        return da.from_array(x, chunks)
     name = f"parameters-{uuid.uuid4().hex}"
     blocks = zip(np.ndindex(*map(len, chunks)), slices_from_chunks(chunks))
     graph = {(name, *index): x[box] for index, box in blocks}

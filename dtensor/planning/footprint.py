@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from dtensor.blocked import BlockedTensor, sizing
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, sizing, tiling
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.passes import places_of
 from dtensor.blocked.questions import Question
@@ -32,21 +34,24 @@ class Footprint(NamedTuple):
 
 def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> Footprint:
     source, itemsize = tensor.source, tensor.precision.itemsize
-    boxes = tensor.tiles(question, scheduler)
-    load = sizing.load(source, tensor.budget, scheduler, boxes, False)
-    box, outputs = max(boxes, key=volume), question.outputs(tensor.shape)
+    plan = sizing.plan(source, tensor.budget, scheduler, question, tensor.has_gaps)
+    grid = tiling.grid(source, sizing.cuts(source, plan))  # the tiles may be too many to list
+    tiles = math.prod(len(edges) - 1 for edges in grid)
+    box = tuple(slice(0, int(np.diff(edges).max())) for edges in grid)
+    load = sizing.load(source, tensor.budget, scheduler, tiles, volume(box), False)
+    outputs = question.outputs(tensor.shape)
     places = places_of(question, outputs, box)
     share = itemsize * sum(math.prod(b - a for a, b in bounds) for _, bounds in places)
     sums = any(box[m].stop - box[m].start < tensor.shape[m] for m in question.summed)
-    threads = min(load.threads, len(boxes))
-    waiting = min(len(boxes) * share, max(load.room, threads * share))
+    threads = min(load.threads, tiles)
+    waiting = min(tiles * share, max(load.room, threads * share))
     if len(outputs) == 1 and not (sums or scheduler.remote):  # tasks put them in the answer
         waiting = 0
     return Footprint(
-        len(boxes),
+        tiles,
         tuple(rows.stop - rows.start for rows in box),
         threads * (_read(tensor, box) + _work(tensor, question, box) + 2 * share + _SCRATCH),
-        waiting + _BOOKKEEPING * len(boxes),
+        waiting + _BOOKKEEPING * tiles,
         (8 if sums else itemsize) * sum(math.prod(output.shape) for output in outputs),
     )
 
