@@ -72,7 +72,7 @@ def test_float32_with_a_large_mean(shape):
         assert model.dtype == np.float32
         assert model.error == pytest.approx(true_error(x, model), rel=0.01)
     assert true_error(x, bounded) <= 2e-5
-    assert bounded.rank <= (4, 4, 4)
+    assert max(bounded.rank) <= 4
 
 
 @pytest.mark.parametrize("method", ["auto", "hosvd", "hooi"])

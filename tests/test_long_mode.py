@@ -91,5 +91,5 @@ def test_max_error_finds_the_planted_size():
     model = dt.tucker(x, max_error=0.1)
     assert_valid(x, model)
     assert model.error <= 0.1
-    assert model.rank <= (25, 8, 6)
+    assert np.less_equal(model.rank, (25, 8, 6)).all()
     assert model.report.passes <= 5
