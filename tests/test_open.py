@@ -348,9 +348,15 @@ def test_real_files(data):
         rows = np.loadtxt(path)
         index = (rows[:, :-1] - rows[:, :-1].min()).astype(int)
         assert_array_equal(dt.open(path).todense()[tuple(index.T)], rows[:, -1])
-    for path in formats.glob("ttb_text/*.tns"):
-        with pytest.raises(ValueError, match="Tensor Toolbox text"):
-            dt.open(path)
+    with pytest.raises(ValueError, match="ktensor, which is a model"):
+        dt.open(formats / "ttb_text/ktensor.tns")
+    pyttb, text = pytest.importorskip("pyttb"), formats / "ttb_text"
+    for name in ("matrix", "tensor"):
+        theirs = pyttb.import_data(str(text / f"{name}.tns"))
+        assert_array_equal(dt.open(text / f"{name}.tns"), as_array(theirs))
+    for name in ("sptensor", "sptensor_0_based"):
+        theirs = pyttb.import_data(str(text / "sptensor.tns")).full().data
+        assert_array_equal(dt.open(text / f"{name}.tns").todense(), theirs)
     for path in data.glob("climate/*.nc"):
         with xr.open_dataset(path) as dataset:
             xr.testing.assert_equal(dt.open(path).compute(), dataset.sst)

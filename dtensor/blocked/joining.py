@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from dtensor.io.coordinates import from_scipy, is_scipy_sparse
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.sparse import Entries
 
@@ -13,6 +14,7 @@ from dtensor.kernels.sparse import Entries
 def join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
     """`chunks` come in C order, and `edges` say where they begin and end in the tile."""
     shape = tuple(int(e[-1]) for e in edges)
+    chunks = [from_scipy(chunk) if is_scipy_sparse(chunk) else chunk for chunk in chunks]
     if all(hasattr(chunk, "asformat") for chunk in chunks):
         parts = [Entries.of(chunk) for chunk in chunks]
         corners = list(itertools.product(*(e[:-1].tolist() for e in edges)))
@@ -22,12 +24,15 @@ def join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
         ]
         data = np.concatenate([part.data for part in parts])
         return Entries(coords, data, shape, parts[0].absent_missing)
+    chunks = [chunk.todense() if hasattr(chunk, "asformat") else chunk for chunk in chunks]
     cuts = [list(itertools.starmap(slice, itertools.pairwise(e.tolist()))) for e in edges]
     pairs = list(zip(itertools.product(*cuts), chunks))
     if all(_lies_at(chunk, box, chunks[0]) for box, chunk in pairs):
         return as_strided(chunks[0], shape, chunks[0].strides, writeable=False)
     masked = any(isinstance(chunk, np.ma.MaskedArray) for chunk in chunks)
-    tile = (np.ma if masked else np).empty(shape, chunks[0].dtype)
+    # Dask does not hold a chunk to its array's dtype.
+    dtype = np.result_type(*{np.asarray(chunk).dtype for chunk in chunks})
+    tile = (np.ma if masked else np).empty(shape, dtype)
     for box, chunk in pairs:
         tile[box] = chunk
     return tile

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.io.extras import require
+from dtensor.io.extras import is_from, require
 
 
 def index_dtype(largest: int) -> type[np.signedinteger]:
@@ -40,6 +40,29 @@ def to_coo(columns: list[np.ndarray], shape: tuple[int, ...], fill_value: float 
     return sparse.COO(
         coords, values, shape, has_duplicates=False, sorted=True, fill_value=fill_value
     )
+
+
+def from_subscripts(
+    subs: np.ndarray, vals: np.ndarray, shape: Any, name: str, fill_value: float = 0.0
+) -> Any:
+    """From a row of 0-based indices for each value, as Tensor Toolbox keeps them."""
+    shape = tuple(map(int, shape))
+    if subs.size != vals.size * len(shape):
+        raise ValueError(f"{name} has subscripts of shape {subs.shape} for {vals.size} values.")
+    subs = subs.reshape(-1, len(shape)).astype(np.int64, copy=False)
+    if len(subs) and (subs.min() < 0 or np.any(subs.max(axis=0) >= shape)):
+        raise ValueError(f"{name} has subscripts outside its shape, {shape}.")
+    return to_coo([*subs.T, vals.ravel().astype(np.result_type(vals, 0.0))], shape, fill_value)
+
+
+def is_scipy_sparse(x: Any) -> bool:
+    return is_from(x, "scipy.sparse", "sparray", "spmatrix")
+
+
+def from_scipy(x: Any) -> Any:
+    """A SciPy sparse array or matrix, of any format, as a `sparse.COO`."""
+    x = x.tocoo()
+    return to_coo([*x.coords, x.data], x.shape)
 
 
 def _sort_and_sum(columns: list[np.ndarray]) -> None:

@@ -11,6 +11,8 @@ _SETTINGS = {
     "codec_pipeline.strict": True,
     "threading.max_workers": 1,  # Dask supplies the parallelism
 }
+# These only move bytes. A codec that computes with the values may round otherwise than Zarr's.
+_EXACT = {"blosc", "bytes", "crc32c", "gzip", "sharding_indexed", "transpose", "zlib", "zstd"}
 
 
 @cache
@@ -18,19 +20,33 @@ def _installed() -> bool:
     return find_spec("zarrs") is not None
 
 
-def accelerated(array: Any) -> Any:
-    """The same array with zarrs as its reader, or `array` itself if zarrs cannot read it."""
+def accelerated(array: Any, folder: str | None = None) -> Any:
+    """The same array with zarrs as its reader, or `array` itself if zarrs might differ.
+
+    `folder` holds the array, if its own store is not a plain local one.
+    """
     import zarr
-    from zarr.storage import LocalStore
+    from zarr.storage import LocalStore, StorePath
 
     plain = array.dtype.isnative and array.dtype.kind in "iuf" and array.order == "C"
-    local = type(array.store) is LocalStore
-    if not (_installed() and plain and local and array.fill_value is not None):
+    path = StorePath(LocalStore(folder, read_only=True)) if folder else array.store_path
+    if not (_installed() and plain and type(path.store) is LocalStore):
+        return array
+    if array.fill_value is None or not _codecs(array.metadata.to_dict()) <= _EXACT:
         return array
     from zarrs.pipeline import UnsupportedMetadataError
 
     try:
         with _configuring, zarr.config.set(_SETTINGS):
-            return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path))
+            return zarr.Array(zarr.AsyncArray(array.metadata, path))
     except UnsupportedMetadataError:
         return array
+
+
+def _codecs(metadata: dict[str, Any]) -> set[str]:
+    """The names of all codecs, those inside shards included."""
+    old = [*(metadata.get("filters") or ()), metadata.get("compressor")]
+    names = {codec["id"] for codec in old if codec}
+    for codec in metadata.get("codecs", ()):
+        names |= {codec["name"], *_codecs(codec.get("configuration", {}))}
+    return names

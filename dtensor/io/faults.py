@@ -41,8 +41,8 @@ def retried(
         time.sleep(pause)
     # Raised out here, where Python does not attach the original to it.
     private = any(_of_driver(e) or redacted(t := f"{e} {e!r}") != t for e in _chain(error))
-    if not (private or isinstance(error, OSError | naming)):
-        raise error
+    if not (isinstance(error, OSError | naming) or _of_driver(error)):
+        raise ValueError(redacted(error)) if private else error
     kind = next((k for k in _LASTING if isinstance(error, k) and not _may_pass(error)), OSError)
     message = redacted(f"{failure}: {str(error) or type(error).__name__}")
     raise kind(message) from (None if private else error)

@@ -7,13 +7,14 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from dtensor.io.hdf5 import open_hdf5, open_netcdf
+from dtensor.io.hdf5 import open_hdf5
 from dtensor.io.matlab import open_mat5, open_mat73
+from dtensor.io.netcdf import open_netcdf
 from dtensor.io.npy import open_npy
 from dtensor.io.tns import open_tns
 from dtensor.io.zarr_store import open_zarr
 
-_READS = "dtensor reads Zarr, .npy, netCDF, HDF5, .mat (v5 to v7.3) and FROSTT .tns"
+_READS = "dtensor reads Zarr, .npy, netCDF, HDF5, .mat (v5 to v7.3) and .tns"
 _ZARR_MARKERS = {"zarr.json", ".zarray", ".zgroup"}
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
@@ -57,7 +58,7 @@ def open(
     ----------
     path : str or path-like
         A Zarr store (a folder, a zip archive or an fsspec URL), or a local .npy, netCDF,
-        HDF5, .mat or FROSTT .tns file.
+        HDF5, .mat or .tns (FROSTT or Tensor Toolbox) file.
     variable : str, optional
         The array's name, such as ``"sst"`` or ``"group/x"``, if the file holds several.
     storage_options : dict, optional
@@ -76,7 +77,7 @@ def open(
     """
     name = os.fspath(path).removeprefix("file://")
     if "://" in name:
-        return open_zarr(name, variable, storage_options)
+        return open_zarr(name, variable, storage_options or None)
     if storage_options:
         raise ValueError(f"storage_options applies to URLs, but {name} is a local path.")
     file = Path(name).expanduser().absolute()
@@ -87,11 +88,6 @@ def open(
             raise ValueError(f"{file} is a folder, but not a Zarr store. {_READS}.")
         return open_zarr(file, variable)
     return _open_file(file, variable)
-
-
-def opened(x: Any) -> Any:
-    """What a path holds, with its labels. Anything else is returned as it is."""
-    return open(x) if isinstance(x, str | os.PathLike) else x
 
 
 def _open_file(file: Path, variable: str | None) -> Any:

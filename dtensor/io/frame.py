@@ -1,4 +1,4 @@
-"""A long pandas table as a labelled sparse tensor."""
+"""pandas tables as labelled tensors."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
@@ -76,6 +76,34 @@ def from_frame(
         tensor.data /= counts
     coords = {str(mode): (str(mode), names) for mode, names in zip(modes, labels)}
     return xr.DataArray(tensor, coords, list(coords), "count" if value is None else value)
+
+
+def from_pandas(table: Any) -> Any:
+    """A DataFrame as a labelled matrix, and a Series as one slice. Long tables are refused."""
+    xr = require("xarray", "files")
+    columns = table if table.ndim == 2 else table.to_frame()
+    advice = "For a table with one row per entry, use dt.from_frame(df, modes, value)."
+    for name, dtype in columns.dtypes.items():
+        if dtype.kind not in "biuf":
+            raise TypeError(f"Column {name!r} has dtype {dtype}, not real numbers. {advice}")
+    if columns.shape[1] == 1 and table.index.nlevels > 1:
+        raise ValueError(
+            f"The table is one column with {table.index.nlevels} index levels. {advice}"
+        )
+    if all(isinstance(dtype, np.dtype) and dtype.kind != "b" for dtype in columns.dtypes):
+        values = table.to_numpy()
+    else:
+        values = table.to_numpy(float, na_value=np.nan)
+    names = [axis.name for axis in table.axes]
+    dims = [f"dim_{n}" if a is None or names.count(a) > 1 else str(a) for n, a in enumerate(names)]
+    array = xr.DataArray(values, dims=dims)
+    for dim, axis in zip(dims, table.axes):
+        if axis.nlevels > 1:
+            axis = axis.set_names([str(a or f"{dim}_{n}") for n, a in enumerate(axis.names)])
+            array = array.assign_coords(xr.Coordinates.from_pandas_multiindex(axis, dim))
+        else:
+            array = array.assign_coords({dim: (dim, axis)})
+    return array
 
 
 def _column(df: Any, name: Hashable) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from dtensor.io.arrays import as_dask
+from dtensor.io.chunking import chunked
+from dtensor.io.pinned import Pinned
 from dtensor.io.stored import Mapped, Reversed
 
 
@@ -19,16 +20,19 @@ def open_npy(path: Path) -> Any:
         except ValueError as error:
             raise ValueError(f"{path} has a truncated or damaged .npy header: {error}") from error
         offset = file.tell()
+        file.seek(0)
+        pinned, head = Pinned(path, file.fileno()), file.read(offset)
     if dtype.hasobject:
         raise TypeError(
             f"{path} holds pickled Python objects, which are never loaded because they can "
             "run code. Save a numeric array instead."
         )
-    size, needed = path.stat().st_size, offset + dtype.itemsize * np.prod(shape, dtype=object)
+    size, needed = pinned.size, offset + dtype.itemsize * np.prod(shape, dtype=object)
     if size < needed:
         raise ValueError(
             f"{path} is truncated: shape {shape} of {dtype} needs {needed:,} bytes, "
             f"but the file has {size:,}."
         )
-    stored = Mapped.contiguous(str(path), shape[::-1] if fortran else shape, dtype, offset)
-    return as_dask(Reversed(stored) if fortran else stored)
+    stored = Mapped.contiguous(pinned, shape[::-1] if fortran else shape, dtype, offset)
+    stored.header = head
+    return chunked(Reversed(stored) if fortran else stored)

@@ -1,16 +1,19 @@
-"""FROSTT coordinate text: on each line, one index per mode and then a value."""
+"""FROSTT coordinate text, perhaps under a header of sizes, and Tensor Toolbox text."""
 
 import gzip
+import itertools
+import math
 import re
 import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtensor.io.chunking import chunked
 from dtensor.io.coordinates import index_dtype, to_coo
 from dtensor.io.extras import require
 
@@ -19,24 +22,124 @@ _LARGEST_INDEX = 2**53  # beyond it, an index written as a float is not exact
 _TOOLBOX = ("tensor", "sptensor", "ktensor", "ttensor", "matrix")
 
 
+class _Header(NamedTuple):
+    lines: int = 0
+    kind: str = "sptensor"
+    shape: tuple[int, ...] | None = None
+    entries: int | None = None
+    base: int | None = None
+
+
 def open_tns(path: Path, gzipped: bool) -> Any:
-    require("sparse", "sparse")  # before a long read, not after it
-    columns: list[np.ndarray] = []
     try:
         with (gzip.open if gzipped else open)(
             path, "rt", encoding="utf-8-sig", errors="replace"
         ) as file:
-            for block in _blocks(file, path):
+            lines = ((n, line) for n, line in enumerate(file, 1) if _fields(line))
+            top = list(itertools.islice(lines, 5))
+            header = _header(top, path)
+            file.seek(0)
+            for _ in range(header.lines):
+                file.readline()
+            if header.kind != "sptensor":
+                return _dense(file, header, path)
+            require("sparse", "sparse")  # before a long read, not after it
+            columns: list[np.ndarray] = []
+            for block in _blocks(file, path, header):
                 _append(columns, block)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is a truncated or damaged gzip file: {error}") from error
+    if header.shape is None:
+        if not columns:
+            raise ValueError(f"{path} holds no entries.")
+        _check_unambiguous(columns, top[0][1], f"{path}, line {top[0][0]}")
+    return _sparse(columns, header, path)
+
+
+def _header(top: list[tuple[int, str]], path: Path) -> _Header:
+    """What the first lines that are not blank or comments say, before the first entry."""
+    rows = [_fields(line) for _, line in top]
+    counts = [[int(f) for f in row] if all(map(str.isdecimal, row)) else [] for row in rows]
+    counts += [[]] * 4
+    if rows and (kind := rows[0][0]) in _TOOLBOX:
+        if kind in ("ktensor", "ttensor"):
+            raise ValueError(
+                f"{path} is Tensor Toolbox text of a {kind}, which is a model and not data. "
+                "Read it with pyttb.import_data, and convert it with from_pyttb."
+            )
+        _, order, shape, entries = counts[:4]
+        if order != [len(shape)] or (kind == "sptensor" and len(entries) != 1):
+            raise ValueError(
+                f"{path}: after {kind!r}, Tensor Toolbox text has a line with the order, one with "
+                "the sizes and, if it is sparse, one with the number of entries."
+            )
+        if kind != "sptensor":
+            return _Header(top[2][0], kind, tuple(shape))
+        base = 0 if "indices-start-at-zero" in rows[0] else None
+        return _Header(top[3][0], kind, tuple(shape), entries[0], base)
+    first, second, third = counts[:3]
+    if len(first) in (1, 2) and first[0] == len(second) >= 2:  # the order, and perhaps a count
+        count = first[1:] or third * (len(third) == 1)
+        last = 2 if count and len(first) == 1 else 1
+        return _Header(top[last][0], shape=tuple(second), entries=count[0] if count else None)
+    sizes_only = len(rows) > 1 and {len(row) for row in rows[1:]} == {len(first) + 1}
+    if sizes_only and len(first) >= 2 and not _ends_in_separator(top[0][1]):
+        return _Header(top[0][0], shape=tuple(first))
+    return _Header()
+
+
+def _dense(file: Any, header: _Header, path: Path) -> Any:
+    assert header.shape is not None
+    parts = [np.empty(0)]
+    while chunk := file.read(_BLOCK) + file.readline():
+        try:
+            parts.append(np.array(re.sub("[#%].*", "", chunk).split(), float))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    values = np.concatenate(parts)
+    if len(values) != (needed := math.prod(header.shape)):
+        raise ValueError(f"{path} has {len(values):,} values, but {header.shape} needs {needed:,}.")
+    return chunked(values.reshape(header.shape, order="C" if header.kind == "matrix" else "F"))
+
+
+def _sparse(columns: list[np.ndarray], header: _Header, path: Path) -> Any:
     if not columns:
-        raise ValueError(f"{path} holds no entries.")
+        columns += [*(np.empty(0, np.int32) for _ in header.shape or ()), np.empty(0)]
+    if header.entries not in (None, count := len(columns[-1])):
+        raise ValueError(f"{path} has {count:,} entries, but its header says {header.entries:,}.")
     modes = range(len(columns) - 1)
-    base = min(1, *(int(columns[mode].min()) for mode in modes))
+    lowest = min(int(columns[mode].min(initial=1)) for mode in modes)
+    base = lowest if header.base is None else header.base
     for mode in modes:
         columns[mode] -= base
-    return to_coo(columns, tuple(int(columns[mode].max()) + 1 for mode in modes))
+    reach = tuple(int(columns[mode].max(initial=-1)) + 1 for mode in modes)
+    if any(n > size for n, size in zip(reach, header.shape or reach)):
+        raise ValueError(
+            f"{path}: the header up to line {header.lines} gives the sizes {header.shape}, but "
+            f"the indices, counted from {base}, need {reach}."
+        )
+    return to_coo(columns, header.shape or reach)
+
+
+def _ends_in_separator(line: str) -> bool:
+    return line.rstrip(" \n").endswith((",", ";", "\t")) and "#" not in line
+
+
+def _check_unambiguous(columns: list[np.ndarray], line: str, where: str) -> None:
+    """Refuse a first line that could as well be something other than a whole entry."""
+    *indices, values = columns
+    if not _fields(line)[-1].isdecimal():
+        return
+    if _ends_in_separator(line) and values.min() >= 0 and not np.any(values % 1):
+        raise ValueError(
+            f"{where}: {line.rstrip()[:80]!r} ends with a separator, so its value may be missing. "
+            "Give the value, or remove the empty last column."
+        )
+    if values[0] == len(values) - 1 > 1 and all(index[0] == index.max() for index in indices):
+        raise ValueError(
+            f"{where}: {line.rstrip()[:80]!r} could be an entry, or the sizes and the number of "
+            "entries. Write an entry's value with a decimal point, or the sizes alone."
+        )
 
 
 def _append(columns: list[np.ndarray], block: np.ndarray) -> None:
@@ -51,9 +154,9 @@ def _append(columns: list[np.ndarray], block: np.ndarray) -> None:
         columns[n][-len(part) :] = part
 
 
-def _blocks(file: Any, path: Path) -> Iterator[np.ndarray]:
+def _blocks(file: Any, path: Path, header: _Header) -> Iterator[np.ndarray]:
     """Records of `index` and `value`, a block of whole lines at a time."""
-    start, order = 1, 0
+    start, order = header.lines + 1, len(header.shape or ())
     while chunk := file.read(_BLOCK) + file.readline():
         lines = chunk.removesuffix("\n").split("\n")
         if first := next(filter(_fields, lines), None):
@@ -71,7 +174,7 @@ def _delimiter(line: str) -> str | None:
 
 
 def _fields(line: str) -> list[str]:
-    line = line.partition("#")[0].strip(" \t\ufeff\x1a")
+    line = line.partition("#")[0].strip(" \t\n\ufeff\x1a")
     if line.startswith("%"):
         return []
     fields = [field.strip().strip('"') for field in line.split(_delimiter(line))]
@@ -81,21 +184,10 @@ def _fields(line: str) -> list[str]:
 
 
 def _order(line: str, where: str) -> int:
-    fields = _fields(line)
-    if len(fields) == 1 and fields[0] in _TOOLBOX:
-        raise ValueError(
-            f"{where}: this is Tensor Toolbox text (a {fields[0]}), not FROSTT coordinate text. "
-            "Read it with pyttb.import_data, or save it from MATLAB as .mat."
-        )
-    if len(fields) < 3:
+    if len(fields := _fields(line)) < 3:
         raise ValueError(
             f"{where}: expected two or more indices and a value, but found {line[:80]!r}. "
             "Start a comment or a heading with #."
-        )
-    if line.partition("#")[0].rstrip().endswith((",", ";")) and fields[-1].isdigit():
-        raise ValueError(
-            f"{where}: {line[:80]!r} ends with a separator, so its value may be missing. "
-            "Give the value, or remove the empty last column."
         )
     return len(fields) - 1
 
@@ -138,7 +230,7 @@ def _row(fields: list[str], order: int) -> tuple[list[float], float]:
             advice = "write decimals with a point" if "," in field else "start a comment with #"
             raise ValueError(f"{field[:40]!r} is not a number ({advice})") from None
     if len(fields) != order + 1:
-        raise ValueError(f"{len(fields)} columns, where the first entry has {order + 1}")
+        raise ValueError(f"{len(fields)} columns, where an entry has {order + 1}")
     for field, index in zip(fields, numbers[:-1]):
         if not (index.is_integer() and 0 <= index < _LARGEST_INDEX):
             raise ValueError(f"the index {field} is not a whole number from 0 to 2^53")

@@ -1,17 +1,17 @@
-"""Named variables: choosing one of a file's, unpacking its values and attaching its labels."""
+"""Named variables: choosing one of a file's, and attaching its labels."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from dtensor.io.arrays import as_dask, listing
-from dtensor.io.extras import require
-from dtensor.io.stored import Region, Stored
+from dtensor.io.chunking import chunked
+from dtensor.io.extras import is_from, require
+from dtensor.io.packing import PACKING, RANGES, packing_of
+from dtensor.io.stored import Stored
 
-# Attributes of the CF conventions that change values, and that name supporting variables.
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+# Attributes of the CF conventions that name supporting variables.
 _REFERENCES = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures")
 
 
@@ -37,7 +37,7 @@ def choose(
 def data_variables(arrays: Mapping[str, Any]) -> list[str]:
     """The numeric arrays of 2 or more modes that are not coordinates or their bounds."""
     supporting = {
-        word
+        word.rpartition("/")[2]
         for array in arrays.values()
         for key in _REFERENCES
         for word in str(text(array.attrs.get(key, ""))).split()
@@ -57,76 +57,63 @@ def text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def packing_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that change values; a fill value of NaN changes none."""
-    found = {key: text(attrs[key]) for key in _PACKING if attrs.get(key) is not None}
-    for key, value in found.items():
-        if isinstance(value, str) and key != "_Unsigned":
-            found[key] = float(value)  # some writers quote their numbers
-    return {key: value for key, value in found.items() if np.any(value == value)}
+def listing(arrays: Iterable[tuple[Any, Any]]) -> str:
+    """Names and shapes, for a message."""
+    return ", ".join(f"{str(name)!r} {tuple(shape)}" for name, shape in arrays) or "none"
 
 
-class Unpacked(Stored):
-    """A stored array with scale and offset applied, and NaN for its fill values."""
+def members(group: Any, broken: dict[str, str] | None = None) -> dict[str, Any]:
+    """The arrays at any depth of a Zarr or h5py group, by path.
 
-    def __init__(self, source: Stored, packing: dict[str, Any]) -> None:
-        self.source, self.packing = source, packing
-        fills = [np.ravel(packing.pop(k)) for k in ("_FillValue", "missing_value") if k in packing]
-        # Compared as stored: a float64 attribute of 1e20 equals no float32 value.
-        kind = source.dtype if source.dtype.kind == "f" else None
-        self.fills = np.unique(np.concatenate(fills or [np.empty(0)], dtype=kind))
-        dtype = self._scale(np.zeros(1, source.dtype)).dtype
-        dtype = np.result_type(dtype, np.float32) if fills else dtype
-        super().__init__(source.name, source.shape, dtype, source.chunks, source.axes)
-
-    def _scale(self, raw: np.ndarray) -> np.ndarray:
-        if not self.packing:
-            return raw
-        xr = require("xarray", "files")
-        packed = xr.Dataset({"x": ([f"mode{n}" for n in range(raw.ndim)], raw, self.packing)})
-        return xr.decode_cf(packed)["x"].values
-
-    def _read(self, region: Region) -> np.ndarray:
-        raw = self.source._read(region)
-        values = self._scale(raw).astype(self.dtype)
-        for fill in self.fills:
-            values[raw == fill] = np.nan
-        return values
+    `broken` receives the external links that lead nowhere, each with its target.
+    """
+    if is_from(group, "zarr", "Group"):
+        found = dict(group.members(max_depth=None))
+    else:
+        found = dict(_linked(group, "", {group}, {} if broken is None else broken))
+    return {k: found[k] for k in sorted(found) if getattr(found[k], "shape", None) is not None}
 
 
-def unpacked(stored: Stored, attrs: Mapping[str, Any]) -> Any:
-    """`stored` as a dask array of the values that it stands for."""
-    packing = packing_of(attrs)
-    return as_dask(Unpacked(stored, packing) if packing else stored)
+def _linked(group: Any, prefix: str, seen: set[Any], broken: dict[str, str]) -> Iterator[Any]:
+    """Each object of an h5py group once, those in other files included."""
+    for key in group:
+        link = group.get(key, getlink=True)
+        if is_from(link, "h5py", "SoftLink"):
+            continue
+        if (node := group.get(key)) is None:
+            broken[prefix + key] = f"{link.path} in {link.filename}"
+        elif node not in seen:
+            seen.add(node)
+            yield prefix + key, node
+            if is_from(node, "h5py", "Group"):
+                yield from _linked(node, f"{prefix}{key}/", seen, broken)
 
 
-def labelled(dataset: Any, name: str, stored: Stored) -> Any:
-    """The variable `name` of an undecoded xarray Dataset, read through `stored`."""
+def labelled(
+    stored: Stored, name: str, dims: Any, attrs: Mapping[str, Any], coords: Mapping[str, Any]
+) -> Any:
+    """A DataArray of decoded values. Each coordinate is its (dims, raw values, attributes)."""
     xr = require("xarray", "files")
-    raw = dataset.variables[name]
-    wanted = {*raw.dims, *raw.attrs.get("coordinates", "").split()} - {name}
-    coords = {
-        key: _decode(xr, key, dataset.variables[key]) for key in wanted & set(dataset.variables)
-    }
-    coords = {k: coords[k] for k in sorted(coords) if set(coords[k].dims) <= set(raw.dims)}
-    attrs = {k: v for k, v in raw.attrs.items() if k not in (*_PACKING, "coordinates")}
-    return xr.DataArray(unpacked(stored, raw.attrs), coords, raw.dims, name, attrs)
+    decoded = {key: _decode(xr, key, *coords[key]) for key in sorted(coords)}
+    decoded = {key: c for key, c in decoded.items() if set(c.dims) <= set(dims)}
+    attrs = {k: v for k, v in attrs.items() if k not in (*PACKING, "coordinates")}
+    name = f"{name}_values" if name in dims else name
+    return xr.DataArray(chunked(stored), decoded, tuple(dims), name, attrs)
 
 
-def _decode(xr: Any, name: str, coordinate: Any) -> Any:
-    alone = xr.Dataset({name: coordinate})
+def _decode(xr: Any, name: str, dims: Any, values: Any, attrs: Mapping[str, Any]) -> Any:
+    if not hasattr(values, "dask"):
+        values = np.asarray(values)
+        values = values.astype(object) if values.dtype.kind == "T" else values
+    attrs = {k: v for k, v in attrs.items() if k not in PACKING[:-1] or k in RANGES} | packing_of(
+        {k: v for k, v in attrs.items() if k not in RANGES}, values.dtype, name
+    )
+    attrs.pop("coordinates", None)
+    alone = xr.Dataset({"labels": (dims, values, attrs)})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)
         try:
-            return xr.decode_cf(alone).variables[name]
-        except ValueError:  # units such as "months since" name no dates; keep the numbers
-            return xr.decode_cf(alone, decode_times=False).variables[name]
-
-
-def with_dimensions(
-    stored: Stored, name: str, dims: Any, attrs: Mapping[str, Any], coords: Mapping[str, Any]
-) -> Any:
-    """`labelled`, for an array that xarray cannot open itself."""
-    xr = require("xarray", "files")
-    name = f"{name}_values" if name in dims else name
-    return labelled(xr.Dataset({name: (dims, as_dask(stored), attrs), **coords}), name, stored)
+            labels = xr.decode_cf(alone).variables["labels"]
+        except (ValueError, OverflowError):  # "months since" names no dates; keep the numbers
+            labels = xr.decode_cf(alone, decode_times=False).variables["labels"]
+    return labels
