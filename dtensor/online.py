@@ -16,7 +16,8 @@ from dtensor.io import opened
 from dtensor.kernels.forms import Tucker
 from dtensor.models import Report, TuckerModel, from_form, labels_of
 from dtensor.models.encoding import decode, encode
-from dtensor.models.labels import Labels, is_labelled, joined
+from dtensor.models.labels import Labels
+from dtensor.models.matching import aligned, joined
 from dtensor.models.storage import pack, unpack
 from dtensor.progress import watching
 from dtensor.refit import on_complete_data
@@ -138,8 +139,8 @@ class OnlineTucker:
         """
         began, past = time.perf_counter(), self._past
         block = opened(block)
-        if past and past.labels and is_labelled(block) and {*block.dims} == {*past.labels.dims}:
-            block = block.transpose(*past.labels.dims)
+        if past and past.labels:
+            block = aligned(block, past.labels, _axis(mode, len(past.ranks), past.labels))
         tensor, labels = as_blocked(block, self._memory), labels_of(block)
         tensor.name = "online_tucker"
         tensor.allow_single()

@@ -10,6 +10,7 @@ from dtensor.blocked import BlockedTensor, serial_blas
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Report, TuckerModel, labels_of
+from dtensor.models.matching import aligned
 from dtensor.solvers.driver import State, assess
 from dtensor.solvers.tucker.nonnegative import best_core
 
@@ -32,7 +33,7 @@ def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:
     """See `TuckerModel.refit_core`."""
     if not isinstance(nonnegative, bool | np.bool_):
         raise TypeError(f"nonnegative must be True or False, not {nonnegative!r}.")
-    began, x = time.perf_counter(), model._in_mode_order(x)
+    began, x = time.perf_counter(), aligned(x, model.labels)
     tensor = model._blocked(x)
     if model.preprocessing is not None:
         tensor = model.preprocessing.apply(tensor)

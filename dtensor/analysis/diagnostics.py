@@ -19,6 +19,7 @@ from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries, SparseBlock
 from dtensor.models import CPModel, Model, TuckerModel, labels_of, misfit, peers
 from dtensor.models.canonical import unit_columns
+from dtensor.models.matching import aligned, labels_of_model, matched_model
 from dtensor.models.units import hide
 
 _LARGEST_CORE = 2**20  # entries; each tile returns one
@@ -39,6 +40,7 @@ def factor_match_score(
     Parameters
     ----------
     first, second : CPModel, (weights, factors), or a TensorLy or pyttb model
+        If both have labels, their modes and rows are matched by them.
     weights : bool
         Whether to include the first term, which compares the components' sizes.
     return_matching : bool
@@ -51,7 +53,9 @@ def factor_match_score(
     >>> factor_match_score(a, b), factor_match_score(a, b, weights=False)
     (0.75, 1.0)
     """
-    a, b = _standard(first), _standard(second)
+    if isinstance(first, TuckerModel) or isinstance(second, TuckerModel):
+        raise TypeError("The match score compares CP models; Tucker factors are not unique.")
+    a, b = _standard(first), _standard(matched_model(second, labels_of_model(first), whole=True))
     if a.shape != b.shape:
         raise ValueError(f"The models have different shapes: {a.shape} and {b.shape}.")
     scores = np.abs(np.prod([f.T @ g for f, g in zip(a.factors, b.factors)], axis=0))
@@ -66,18 +70,14 @@ def factor_match_score(
 
 def _standard(model: Any) -> Kruskal:
     """With unit columns and weights of no sign, in the order given."""
-    if isinstance(model, TuckerModel):
-        raise TypeError("The match score compares CP models; Tucker factors are not unique.")
-    weights, factors = peers.unwrap(model)
-    weights = np.ones(np.shape(factors[0])[1]) if weights is None else weights
-    weights, factors = misfit.in_double(CPModel(weights, factors).form)
+    weights, factors = misfit.in_double(CPModel(*peers.weighted(peers.unwrap(model))).form)
     columns, norms = zip(*map(unit_columns, factors))
     return Kruskal(np.abs(weights) * np.prod(norms, axis=0), [c.T for c in columns])
 
 
 def slice_errors(model: Model, x: Any, modes: Sequence[int], relative: bool) -> list[Any]:
     """See `Model.slice_errors`."""
-    x = model._in_mode_order(x)
+    x = aligned(x, model.labels)
     labels = labels_of(x) or model.labels
     keeps = [(mode,) for mode in modes]
     distances, energies, unit = misfit.squared_errors(model, model._blocked(x), keeps)
@@ -95,9 +95,22 @@ def core_consistency(model: CPModel, x: Any) -> float:
     tensor = hide(model._blocked(x), model.unobserved)
     if model.preprocessing is not None:
         tensor = model.preprocessing.apply(tensor)
-    if model.rank**model.ndim > _LARGEST_CORE:
-        raise ValueError(f"The core would have {model.rank}^{model.ndim} entries: too many.")
+    if model.rank ** (order := len(_varying(model.shape))) > _LARGEST_CORE:
+        raise ValueError(f"The core would have {model.rank}^{order} entries: too many.")
     return float(judge(tensor, [misfit.in_double(model.form)]).consistency[0])
+
+
+def _varying(shape: Sequence[int]) -> list[int]:
+    """The modes of the core. One of length 1 only scales the components."""
+    return [mode for mode, size in enumerate(shape) if size > 1] or [0]
+
+
+def _loaded(model: Kruskal, peak: float, modes: Sequence[int]) -> list[Array]:
+    """The factors, with the weights and all other modes multiplied into the first of `modes`."""
+    others = (f[0] for mode, f in enumerate(model.factors) if mode not in modes)
+    factors = [f if m in modes else np.ones_like(f) for m, f in enumerate(model.factors)]
+    factors[modes[0]] = factors[modes[0]] * math.prod(others, start=model.weights / peak)
+    return factors
 
 
 class Verdict(NamedTuple):
@@ -112,18 +125,22 @@ class Verdict(NamedTuple):
 
 def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None = None) -> Verdict:
     """Everything that is asked of several CP models, from one pass."""
-    order, count = tensor.ndim, len(models)
-    # The first factor takes the weights, relative to the largest so that no unit overflows.
+    modes, count = _varying(tensor.shape), len(models)
+    order = len(modes)
+    # The weights are taken relative to the largest so that no unit overflows.
     peaks = [float(np.abs(m.weights).max()) or 1.0 for m in models]
-    loaded = [[m.factors[0] * (m.weights / p), *m.factors[1:]] for m, p in zip(models, peaks)]
+    loaded = [_loaded(m, p, modes) for m, p in zip(models, peaks)]
     ranks = [len(m.weights) if len(m.weights) ** order <= _LARGEST_CORE else 1 for m in models]
-    inverses = [[np.linalg.pinv(f).T[:, :r] for f in fs] for fs, r in zip(loaded, ranks)]
+    inverses = [
+        [np.linalg.pinv(f).T[:, :r] if m in modes else np.ones((1, 1)) for m, f in enumerate(fs)]
+        for fs, r in zip(loaded, ranks)
+    ]
 
     def cut(box: Box) -> tuple[Any, ...]:
         parts = [[f[rows] for f, rows in zip(fs, box)] for fs in inverses]
         return [m.cut(box) for m in models], parts, held and held.cut(box)
 
-    shapes = [(3,), (3, count), (count, count), *((r,) * order for r in ranks)]
+    shapes = [(3,), (3, count), (count, count), *(tuple(p.shape[1] for p in ps) for ps in inverses)]
     outputs = [Output(shape, (None,) * len(shape)) for shape in shapes]
     (sizes, sums, variances, *cores), unit = survey(tensor, _evidence, outputs, cut)
     zeros = tensor.is_sparse and not tensor.has_gaps
@@ -138,6 +155,7 @@ def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None
             if not zeros:  # the pass projected the residual
                 own = [p.T @ f for p, f in zip(inverses[i], loaded[i])]
                 core += Kruskal(np.ones(rank), own).dense()
+            core = core.reshape((rank,) * order)
             core[np.diag_indices(rank, order)] -= 1
             consistency[i] = 100 * (1 - energy(core) / rank)
 

@@ -8,12 +8,13 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
-from dtensor.io import as_array, as_dask
+from dtensor.io import as_array, as_dask, opened
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
 from dtensor.models import Model, Preprocessing, labels_of
 from dtensor.models.indexing import take
 from dtensor.models.labels import is_labelled
+from dtensor.models.matching import in_mode_order, matching_rows
 from dtensor.models.misfit import in_double
 from dtensor.models.units import hide
 from dtensor.preprocessing import prepare
@@ -22,7 +23,7 @@ from dtensor.solvers.rows import solve_rows
 
 def transform(model: Model, new: Any, mode: int) -> Any:
     """See `Model.transform`."""
-    new = model._in_mode_order(_with_mode(model, new, mode), realign=False)
+    new = in_mode_order(_with_mode(model, opened(new), mode), model.labels)
     tensor = as_blocked(new)
     rows = _matching_rows(model, new, tensor, mode)
     whole = _design(in_double(model.form), mode, tensor)
@@ -47,10 +48,13 @@ def transform(model: Model, new: Any, mode: int) -> Any:
 
 def _with_mode(model: Model, new: Any, mode: int) -> Any:
     """`new`, with an axis for `mode` if it is one slice."""
-    new = model._in_mode_order(new, realign=False)
     if is_labelled(new):
         dim = model._labels_or_default().dims[mode]
         single = new.ndim == model.ndim - 1 and dim not in new.dims
+        if new.ndim == model.ndim - 1 and new.dims == tuple(f"dim_{n}" for n in range(new.ndim)):
+            # Unnamed dimensions are numbered within the slice, and not within the model.
+            others = [d for d in model._labels_or_default().dims if d != dim]
+            new, single = new.rename(dict(zip(new.dims, others))), True
         return new.expand_dims(dim, mode) if single else new
     if len(as_array(new).shape) == model.ndim - 1:
         return as_dask(new)[(slice(None),) * mode + (None,)]
@@ -59,20 +63,7 @@ def _with_mode(model: Model, new: Any, mode: int) -> Any:
 
 def _matching_rows(model: Model, new: Any, tensor: BlockedTensor, mode: int) -> dict[int, Array]:
     """The model's rows for the new data's labels, in each other mode where they differ."""
-    rows, labels = {}, model.labels
-    if labels is not None and is_labelled(new):
-        if new.dims != labels.dims:
-            raise ValueError(f"The data has dimensions {new.dims}, but the model {labels.dims}.")
-        for m, dim in enumerate(labels.dims):
-            ours, theirs = labels.index(m), new.indexes.get(dim)
-            if m == mode or ours is None or theirs is None or ours.equals(theirs):
-                continue
-            rows[m] = labels.locate(m, theirs, model.shape[m])
-            if (unknown := rows[m] < 0).any():
-                raise ValueError(
-                    f"The model does not know {unknown.sum()} of the labels of {dim!r}, such as "
-                    f"{theirs[unknown][0]}. Select those that it was fitted to."
-                )
+    rows = matching_rows(model.labels, labels_of(new), mode)
     needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
     if len(needed) != tensor.ndim or any(
         m != mode and n != tensor.shape[m] for m, n in enumerate(needed)

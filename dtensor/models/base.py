@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dtensor.io import as_dask
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
 from dtensor.models.indexing import select
-from dtensor.models.labels import Labels, is_labelled
+from dtensor.models.labels import Labels
+from dtensor.models.matching import aligned
 from dtensor.models.report import Report
 from dtensor.models.units import Preprocessing, restore
 from dtensor.models.workflow import Workflow
@@ -220,9 +222,7 @@ class Model(Workflow, ABC):
         x : array or path
             Any input that a fit accepts, with the model's shape.
         """
-        from dtensor.io import as_dask
-
-        data = as_dask(self._in_mode_order(x))
+        data = as_dask(aligned(x, self.labels))
         self._check_shape(data.shape)
         return data - self.to_dask(data.chunks)
 
@@ -276,7 +276,7 @@ class Model(Workflow, ABC):
     def _blocked(self, x: Any) -> "BlockedTensor":
         from dtensor.blocked import as_blocked
 
-        tensor = as_blocked(self._in_mode_order(x))
+        tensor = as_blocked(aligned(x, self.labels))
         self._check_shape(tensor.shape)
         return tensor
 
@@ -290,22 +290,6 @@ class Model(Workflow, ABC):
         if isinstance(key, int | np.integer) and -self.ndim <= key < self.ndim:
             return int(key) % self.ndim
         raise ValueError(f"There is no mode {key!r}; give 0 to {self.ndim - 1} or one of {dims}.")
-
-    def _in_mode_order(self, x: Any, realign: bool = True) -> Any:
-        """`x` with the model's order of dimensions, and of labels where it has the same ones."""
-        from dtensor.io import opened
-
-        x = opened(x)
-        if self.labels is None or not is_labelled(x) or set(x.dims) != set(self.labels.dims):
-            return x
-        x = x if x.dims == self.labels.dims else x.transpose(*self.labels.dims)
-        for mode, dim in enumerate(x.dims if realign else ()):
-            ours, theirs = self.labels.index(mode), x.indexes.get(dim)
-            if ours is None or theirs is None or ours.equals(theirs) or not theirs.is_unique:
-                continue
-            if len(ours) == len(theirs) and (rows := theirs.get_indexer(ours)).min() >= 0:
-                x = x.isel({dim: rows})
-        return x
 
     def _check_shape(self, shape: Sequence[int]) -> None:
         if tuple(shape) != self.shape:

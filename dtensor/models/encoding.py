@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from dtensor.io.extras import require
 from dtensor.kernels.products import Array
 
 _CFTIME_FIELDS = ("year", "month", "day", "hour", "minute", "second", "microsecond")
@@ -111,8 +112,6 @@ def decode(node: Any, arrays: Mapping[str, Array]) -> Any:
 
 
 def _decode_with_library(node: Mapping[str, Any], value: Any) -> Any:
-    from dtensor.io.extras import require
-
     if node["$type"] == "cftime":
         cftime = require("cftime", "files")
         # xarray tells calendars apart by class, and `num2date` is the public way to that class.

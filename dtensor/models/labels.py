@@ -1,14 +1,16 @@
 """The labels of an xarray input, kept as plain data so that xarray stays optional."""
 
 import copy
-import sys
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from dtensor.io.extras import is_from, require
 from dtensor.kernels.products import Array
+from dtensor.models.lookup import positions
+from dtensor.urls import is_signed, redacted
 
 if TYPE_CHECKING:
     import xarray
@@ -81,13 +83,11 @@ class Labels:
             return np.where((rows >= 0) & (rows < size), rows.astype(np.intp), -1)
         if not index.is_unique:
             raise ValueError(f"The labels of {self.dims[mode]!r} repeat, so they name no place.")
-        return np.asarray(index.get_indexer(wanted))
+        return positions(index, wanted, self.dims[mode])
 
     def _label(
         self, data: Any, dims: Sequence[Hashable], along: Sequence[Hashable], name: Hashable
     ) -> "xarray.DataArray":
-        from dtensor.io.extras import require
-
         xarray = require("xarray", "files")
         coords = {
             key: (c.dims, _with_own_type(c.values), c.attrs)
@@ -111,8 +111,7 @@ def _with_own_type(values: Array) -> Any:
 
 def is_labelled(x: object) -> bool:
     """Whether `x` is an `xarray.DataArray`, which it cannot be unless xarray is imported."""
-    xarray = sys.modules.get("xarray")
-    return xarray is not None and isinstance(x, xarray.DataArray)
+    return is_from(x, "xarray", "DataArray")
 
 
 def labels_of(x: Any) -> Labels | None:
@@ -123,11 +122,12 @@ def labels_of(x: Any) -> Labels | None:
         dim: tuple(index.names) for dim in x.dims if hasattr(index := x.indexes.get(dim), "levels")
     }
     coords = {
-        name: Coordinate(c.dims, _values(c), copy.deepcopy(c.attrs))
+        name: Coordinate(c.dims, _values(c), _without_credentials(c.attrs))
         for name, c in x.coords.variables.items()
         if name not in levels
     }
-    return Labels(tuple(x.dims), coords, x.name, copy.deepcopy(x.attrs), levels)
+    name, attrs = _without_credentials((x.name, x.attrs))
+    return Labels(tuple(x.dims), coords, name, attrs, levels)
 
 
 def _values(coordinate: "xarray.Variable") -> Array:
@@ -136,29 +136,10 @@ def _values(coordinate: "xarray.Variable") -> Array:
     return np.array(coordinate.values)
 
 
-def joined(old: Labels | None, new: Labels | None, mode: int) -> Labels | None:
-    """A stream's labels after a block. Coordinates along `mode` that the block lacks go."""
-    if old is None:
-        return None
-    if new is not None and new.dims != old.dims:
-        raise ValueError(f"The block has dimensions {new.dims}, but the stream has {old.dims}.")
-    dim, coords = old.dims[mode], {}
-    for name, past in old.coords.items():
-        fresh = None if new is None else new.coords.get(name)
-        if dim not in past.dims:
-            indexes = fresh is not None and len(past.dims) == 1
-            if indexes and not _same(past.values, fresh.values):  # type: ignore[union-attr]
-                raise ValueError(
-                    f"The block's coordinate {name!r} differs from the stream's. Align the block "
-                    "with stream.model.to_xarray() first."
-                )
-            coords[name] = past
-        elif fresh is not None and fresh.dims == past.dims:
-            values = np.concatenate([past.values, fresh.values], past.dims.index(dim))
-            coords[name] = past._replace(values=values)
-    levels = {d: names for d, names in old.levels.items() if set(names) <= set(coords)}
-    return replace(old, coords=coords, levels=levels)
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
+def _without_credentials(value: Any) -> Any:
+    """Names and attributes such as "source" and "history" can quote a signed URL."""
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_credentials, value))
+    return redacted(value) if is_signed(value) else copy.deepcopy(value)

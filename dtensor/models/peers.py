@@ -20,8 +20,16 @@ def unwrap(model: Any) -> Any:
     if home == "tensorly" and hasattr(model, "factors"):
         to_numpy = import_module("tensorly").to_numpy
         head, factors = model
-        return to_numpy(head), [to_numpy(f) for f in factors]
+        model = None if head is None else to_numpy(head), [to_numpy(f) for f in factors]
     return model
+
+
+def weighted(pair: Any) -> tuple[Any, Any]:
+    """TensorLy writes `None` for weights that are all 1."""
+    head, factors = pair
+    if head is None:
+        head = np.ones(np.shape(factors[0])[1], np.asarray(factors[0]).dtype)
+    return head, factors
 
 
 def to_tensorly(form: Form) -> Any:

@@ -128,6 +128,6 @@ def _plain(model: "Model") -> Form:
 
 def _adopted(kind: Any, model: Any) -> Any:
     pair = peers.unwrap(model)
-    if not isinstance(pair, tuple) or len(pair) != 2:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"Expected a CP or Tucker model, not {type(model).__name__}.")
-    return kind(*pair)
+    return kind(*peers.weighted(pair))
