@@ -76,8 +76,9 @@ def masked(share: float) -> Case:
 
 PLAIN = "tensorly:svd tensorly:random"
 TUCKER = "tensorly:random pyttb:random pyttb:hosvd"  # GenTen has no Tucker
-CP = "tensorly:svd+search pyttb:nvecs pygenten:random"
-CP_RANDOM = "tensorly:random+search tensorly:random pyttb:random pygenten:random"
+COMPRESSED = "tensorly:compressed tensorly:compressed-wide"
+CP = f"{COMPRESSED} tensorly:svd+search pyttb:nvecs pygenten:random"
+CP_RANDOM = f"{COMPRESSED} tensorly:random+search tensorly:random pyttb:random pygenten:random"
 
 CASES = {
     "tucker-float64": cored((400, 400, 400), 20),

@@ -74,6 +74,22 @@ def tensorly_cp(
     return result[0] if search else result
 
 
+def tensorly_compressed_cp(
+    x: Array, rank: int, sweeps: int, start: int, keep: Any = None, *, width: int
+) -> Kruskal:
+    """Two sweeps of Tucker at `width` times the rank, then CP with line search on its core."""
+    core, bases = tensorly_tucker(x, [min(width * rank, n) for n in x.shape], 2, start)
+
+    def expanded(model: Any) -> Kruskal:
+        return Kruskal(model[0], [basis @ f for basis, f in zip(bases, model[1])])
+
+    small: Any = None if keep is None else []
+    model = tensorly_cp(core, rank, sweeps, start, small, init="random", search=True)
+    if keep is not None:
+        keep += map(expanded, small)
+    return expanded(model)
+
+
 def tensorly_masked(x: Array) -> tuple[Array, Array]:
     """The values and a mask. TensorLy multiplies by the mask, so the gaps must hold numbers."""
     seen = ~np.isnan(x)
@@ -173,6 +189,11 @@ def _tensorly_masked_cp(init: str, search: bool) -> Setting:
     return replace(_tensorly_cp(init, search), convert=tensorly_masked, fit=fit)
 
 
+def _tensorly_compressed_cp(width: int) -> Setting:
+    fit = partial(tensorly_compressed_cp, width=width)
+    return replace(_tensorly_cp("random", search=True), fit=fit)
+
+
 def _tensorly_hals(init: str) -> Setting:
     return replace(_tensorly_cp(init, search=False), fit=partial(tensorly_hals, init=init))
 
@@ -187,6 +208,8 @@ PEERS = {
         "pyttb:hosvd": Setting(pyttb_tensor, pyttb_hosvd, _toolbox_tucker, random=False),
     },
     "cp": {
+        "tensorly:compressed": _tensorly_compressed_cp(1),
+        "tensorly:compressed-wide": _tensorly_compressed_cp(2),
         "tensorly:random": _tensorly_cp("random", search=False),
         "tensorly:random+search": _tensorly_cp("random", search=True),
         "tensorly:svd": _tensorly_cp("svd", search=False),

@@ -5,26 +5,33 @@ after "#", the model ("+" is non-negative), the rank, the container or order of 
 "/ ref" and "held" are the error and the held-out error over the reference's. "match" compares the
 components with the reference's, and "cont." with the fit's own at a tight tolerance. A star marks a
 degenerate reference, and "!" a missed bar. The first run computes the references and caches them.
+
+With --race, dtensor and each peer start again until they reach the reference: its components at a
+match of 0.95, or for Tucker or a degenerate CP its error within 0.2% or 1%. A peer is stopped at
+the first sweep that does, which no user could know. ">" marks one that ran out of time.
 """
 
 import argparse
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import dtensor as dt
 from benchmarks.measure import Row, machine
-from benchmarks.quality import fits, summary
+from benchmarks.quality import fits, race, summary
 from benchmarks.quality.cases import HALVES, Case, cases
 from benchmarks.quality.references import reference
 
 
 def run(
-    chosen: list[Case], data: Path | None, cache: Path | None, continued: bool
+    chosen: list[Case], data: Path | None, cache: Path | None, judge: Callable[..., Row]
 ) -> Iterator[Row]:
+    """Each case's row, from `judge(case, x, held, reference)`."""
     for problem, group in groupby(chosen, lambda case: case.problem):
         try:
             x, held = problem.load(data)
@@ -33,7 +40,7 @@ def run(
             continue
         best = reference(problem, x, held, cache)
         for case in group:
-            yield fits.measure(case, x, held, best, continued)
+            yield judge(case, x, held, best)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--continuation", action="store_true", help="also run each CP fit on, to tol=1e-9")
     add("--json", type=Path, help="write the rows, the versions and the machine here")
     add("--compare", type=Path, metavar="OLD.json", help="show what changed since that run")
+    add("--race", action="store_true", help="time the peers to the reference, on real data")
+    add(
+        "--cap", type=float, default=3, help="seconds for a peer in the race, restarts included (3)"
+    )
     return parser
 
 
@@ -61,18 +72,24 @@ def main(argv: list[str] | None = None) -> None:
         for case in cases(half)
         if re.search(args.only, case.name) and not (args.skip and re.search(args.skip, case.name))
     ]
+    table: Any = summary
+    judge = partial(fits.measure, continued=args.continuation)
+    if args.race:
+        if args.compare:
+            parser.error("--compare does not apply to --race")
+        chosen, table, judge = race.entrants(chosen), race, partial(race.contest, cap=args.cap)
     if not chosen:
         parser.error(f"no fit is left; their names are like {cases(half)[0].name!r}")
     earlier = json.loads(args.compare.read_text())["rows"] if args.compare else None
     rows: list[Row] = []
     record = {"machine": machine(), "package": dt.__file__, "half": half, "rows": rows}
-    print(summary.HEADER)
-    for row in run(chosen, args.data, cache, args.continuation):
+    print(table.HEADER)
+    for row in run(chosen, args.data, cache, judge):
         rows.append(row)
-        print(summary.line(row), flush=True)
+        print(table.line(row), flush=True)
         if args.json:
             args.json.write_text(json.dumps(record, indent=1))
-    print("", *summary.summary(rows), sep="\n")
+    print("", *table.summary(rows), sep="\n")
     if earlier is not None:
         print("", *summary.comparison(rows, earlier), sep="\n")
 

@@ -113,7 +113,7 @@ def measure(
         "error": error,
         "ratio": error / best.error,
         "claimed": fitted.error,
-        "match": algebra.match(_observed_rows(model, x), _observed_rows(best.model, x)),
+        "match": observed_match(model, best.model, x),
         "passes": fitted.report.passes,
         "planned": planned.passes,
         "gaps": x.missing if isinstance(x, Entries) else bool(np.isnan(x).any()),
@@ -133,14 +133,14 @@ def measure(
     return row
 
 
-def _observed_rows(model: Model, x: Tensor) -> Model:
+def observed_match(a: Model, b: Model, x: Tensor) -> float:
     """Without the rows of slices that hold no observation, which are arbitrary."""
     if isinstance(x, Entries):
         rows = [np.unique(indices) for indices in x.indices]
     else:
         seen = ~np.isnan(x)
         rows = [seen.any(axis=tuple(set(range(x.ndim)) - {mode})) for mode in range(x.ndim)]
-    return Model(model.core, [f[r] for f, r in zip(model.factors, rows)])
+    return algebra.match(*(Model(m.core, [f[r] for f, r in zip(m.factors, rows)]) for m in (a, b)))
 
 
 def _root_mean_square(x: Tensor) -> float:

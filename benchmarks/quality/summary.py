@@ -67,7 +67,7 @@ BARS = {
     "plan-gaps": Bar("the same with gaps, unforeseen", 0, lambda r: r.get("gaps"), _as_planned),
 }
 
-_LINE = "{:<46}{:>11}{:>9}{:>7}{:>7}{:>8}{:>8}{:>6}{:>8}  {}"
+_LINE = "{:<46}{:>11}{:>9}{:>7}{:>7}{:>10}{:>8}{:>7}{:>8}  {}"
 HEADER = _LINE.format(
     "", "reference", "/ ref", "match", "cont.", "held", "passes", "plan", "seconds", "notes"
 )
@@ -75,7 +75,7 @@ _FORMATS = {
     "ratio": ".4f",
     "match": ".3f",
     "continuation": ".3f",
-    "held_out": ".3f",
+    "held_out": "#.4g",
     "passes": ".1f",
     "planned": ".1f",
     "seconds": ".2f",

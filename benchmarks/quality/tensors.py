@@ -53,7 +53,7 @@ REAL: dict[str, Callable[[Folder], Tensor]] = {
     "pines2": _every("pines", 2, 2, 2),
     "pines4": _every("pines", 4, 4, 4),
     "video": datasets.video,
-    "video8": _every("video", 8, 8, 8),
+    "video8": lambda folder: real("video", folder)[::8, ::8, ::8].astype(np.float32),
     "video16": _every("video", 16, 16, 16),
     "mri": datasets.mri,
     "mri2": _every("mri", 2, 2, 2),
