@@ -129,3 +129,65 @@ def test_an_error_near_1_is_not_mistaken_for_convergence():
     x = sparse.COO(rng.integers(0, 3000, (3, 200000)), 1.0, (3000,) * 3)
     block = sparse.COO(np.indices((10, 10, 10)).reshape(3, -1), 1.0, x.shape)
     assert 1 - dt.tucker(x + block, 2).error ** 2 > 0.99 * 1000 / 201000
+
+
+def _planted_boxes(sides, noise, dtype, size=20000):
+    """Disjoint rank-one boxes scattered over a huge tensor, their model, and its true error."""
+    rng = np.random.default_rng(0)
+    factors = [np.zeros((size, len(sides)), dtype) for _ in sides[0]]
+    rows = [np.array_split(rng.permutation(size), len(sides)) for _ in factors]
+    coords, exact = [], []
+    for r, box in enumerate(sides):
+        picks = [own[r][:n] for own, n in zip(rows, box)]
+        for factor, pick in zip(factors, picks):
+            factor[pick, r] = rng.uniform(0.5, 1.5, len(pick))
+        coords.append(np.reshape(np.meshgrid(*picks), (len(box), -1)))
+        exact.append(np.prod([f[i, r].astype(float) for f, i in zip(factors, coords[-1])], axis=0))
+    exact = np.concatenate(exact)
+    data = (exact * (1 + noise * rng.standard_normal(len(exact)))).astype(dtype)
+    x = sparse.COO(np.hstack(coords), data, (size,) * len(factors))
+    return x, factors, np.linalg.norm(data - exact) / np.linalg.norm(data.astype(float))
+
+
+def _promised(error, dtype=np.float64):
+    return pytest.approx(error, rel=0.01, abs=10 * float(np.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize(
+    "sides", [[(40, 30, 35)] * 3, [(3000, 2, 1), (1, 3000, 2), (2, 1, 3000)], [(9, 8, 7, 9)] * 3]
+)
+@pytest.mark.parametrize(
+    ("dtype", "noise"),
+    [(np.float32, 0), (np.float32, 1e-4), *((float, n) for n in (0, 1e-9, 1e-4))],
+)
+def test_scores_keep_their_digits_on_a_huge_shape(sides, dtype, noise):
+    x, factors, error = _planted_boxes(sides, noise, dtype)
+    core = np.zeros((3,) * x.ndim, dtype)
+    np.fill_diagonal(core, 1)
+    for model in dt.CPModel(np.ones(3, dtype), factors), dt.TuckerModel(core, factors):
+        for source in x, da.from_array(x, 10000):
+            assert model.score(source) == _promised(error, dtype)
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_a_score_counts_a_faint_model_at_the_absent_entries(rotated):
+    x, factors, _ = _planted_boxes([(50, 40, 45)] * 3, 0, float)
+    core = np.zeros((3, 3, 3))
+    np.fill_diagonal(core, 1)
+    core[0, 1, 2] = 1e-10
+    stray = 1e-10 * np.prod([np.linalg.norm(f[:, r]) for r, f in enumerate(factors)])
+    if rotated:
+        q = np.linalg.qr(np.random.default_rng(1).standard_normal((3, 3))).Q
+        core, factors = dense((core, [q.T] * 3)), [f @ q for f in factors]
+    assert dt.TuckerModel(core, factors).score(x) == _promised(stray / np.linalg.norm(x.data))
+
+
+@pytest.mark.parametrize("call", [dt.cp, dt.tucker])
+@pytest.mark.parametrize("scale", [None, 0])
+def test_the_error_of_a_close_fit_is_true(call, scale):
+    x, factors, _ = _planted_boxes([(12, 10, 9)] * 2, 1e-9, float, size=170)
+    model = call(x, 2, scale=scale, init=factors)
+    error = np.linalg.norm(x.todense() - model.to_numpy()) / np.linalg.norm(x.data)
+    assert error < 1e-7
+    assert model.error == _promised(error)
+    assert model.score(x) == _promised(error)

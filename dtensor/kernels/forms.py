@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dtensor.kernels.products import Array, Box, Factors, expand, gram_matrices, khatri_rao
+from dtensor.kernels.products import Array, Box, Factors, energy, expand, gram_matrices, khatri_rao
 
 
 class Tucker(NamedTuple):
@@ -76,3 +76,29 @@ class Kruskal(NamedTuple):
 
 
 Form = Tucker | Kruskal
+
+
+def in_double(form: Form) -> Any:
+    factors: list[Any] = [f if f is None else np.asarray(f, np.float64) for f in form.factors]
+    return type(form)(np.asarray(form[0], np.float64), factors)
+
+
+def take(form: Form, mode: int, rows: Array | slice) -> Form:
+    """Some slices of the tensor along one mode."""
+    small, factors = form[0], list[Any](form.factors)
+    if factors[mode] is None:
+        small = small[(slice(None),) * mode + (rows,)]
+    else:
+        factors[mode] = factors[mode][rows]
+    return type(form)(small, factors)
+
+
+def stable_energy(form: Form) -> float:
+    """The squared norm, true even where it is tiny beside the factors; Gram matrices lose that."""
+    triangles: list[Any] = [f if f is None else np.linalg.qr(f, mode="r") for f in form.factors]
+    if isinstance(form, Tucker):
+        return energy(expand(form.core, triangles))
+    product: Any = form.weights[None]
+    for triangle in triangles[:-1]:
+        product = np.linalg.qr(khatri_rao([product, triangle]), mode="r")
+    return energy(product @ triangles[-1].T)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtensor.kernels.dense import DenseBlock, Modes
-from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.dense import Modes
+from dtensor.kernels.forms import Form, Tucker, in_double, stable_energy, take
 from dtensor.kernels.products import Array, Factors, contract, energy, unfold
 from dtensor.kernels.reading import Reading
 
 _PIECE_ENTRIES = 2**18  # of the rows of a design matrix that are formed at once
 _VIEW_ENTRIES = 2**20  # of the rows of a view that are formed at once
-_DENSE_ENTRIES = 2**22
+_CANCELLED = 1e-10  # a difference of squared norms this small has few digits left
 
 
 class Entries(NamedTuple):
@@ -136,12 +136,15 @@ class SparseBlock:
         return [total]
 
     def residual(self, form: Form) -> list[Array]:
-        if not self.entries.absent_missing and math.prod(self.shape) <= _DENSE_ENTRIES:
-            whole = self._view([None] * len(self.shape), ())
-            return DenseBlock(whole, Reading(whole.dtype)).residual(form)
+        form = in_double(form)
         model = self.entries.evaluate(form)
-        elsewhere = 0.0 if self.entries.absent_missing else form.energy() - energy(model)
-        return [np.array(energy(self.data - model) + max(elsewhere, 0.0))]
+        distance = energy(self.data - model)
+        if not self.entries.absent_missing:
+            whole = stable_energy(form)
+            distance += whole - energy(model)  # what the model has at the absent entries
+            if distance < _CANCELLED * whole:
+                distance = _distance(form, self.coords, self.data)
+        return [np.array(distance)]
 
     def rows(self, form: Form, mode: int) -> list[Array]:
         rank = form.rank(mode)
@@ -196,6 +199,35 @@ class SparseBlock:
 
     def _view(self, factors: Factors, kept: Modes) -> Array:
         return next(self._slabs(factors, kept, math.inf))[1]
+
+
+def _distance(form: Form, coords: Sequence[Array], data: Array) -> float:
+    """The squared distance to a sparse tensor of zeros, with no difference of norms.
+
+    Empty slices are summed in factored form, and what is left is halved until it can be expanded.
+    That is quick if the model is near the data, whose entries then fill a few boxes.
+    """
+    if not len(data):
+        return stable_energy(form)
+    distance, coords = 0.0, list(coords)
+    for mode, size in enumerate(form.shape):
+        used = np.zeros(size, bool)
+        used[coords[mode]] = True
+        if not used.all():
+            distance += stable_energy(take(form, mode, ~used))
+            form, coords[mode] = take(form, mode, used), (np.cumsum(used) - 1)[coords[mode]]
+    if math.prod(form.shape) <= _PIECE_ENTRIES:
+        difference = form.dense()
+        difference[tuple(coords)] -= data
+        return distance + energy(difference)
+    mode = int(np.argmax(form.shape))
+    middle = form.shape[mode] // 2
+    for rows in slice(0, middle), slice(middle, form.shape[mode]):
+        inside = (coords[mode] >= rows.start) & (coords[mode] < rows.stop)
+        half = [index[inside] for index in coords]
+        half[mode] -= rows.start
+        distance += _distance(take(form, mode, rows), half, data[inside])
+    return distance
 
 
 def _aligned_zeros(shape: Sequence[int]) -> Array:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
-from dtensor.blocked.totals import Tile, totals
+from dtensor.blocked.questions import Output
+from dtensor.blocked.totals import Tile, survey, totals
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.forms import Form, Kruskal
-from dtensor.kernels.products import Array, Box, expand, khatri_rao
+from dtensor.kernels.forms import Form, Kruskal, in_double
+from dtensor.kernels.products import Array, Box, energy, expand, khatri_rao
 from dtensor.kernels.sparse import Entries
 from dtensor.models.units import Preprocessing, hide, refuse_filling_zeros
 
@@ -33,6 +34,10 @@ def squared_errors(
     if units.offset is not None:
         refuse_filling_zeros(tensor)
     tensor = hide(tensor, model.unobserved)
+    if zeros and not any(keeps) and len(units.scaled) < 2:  # keeps the digits of a close fit
+        form = _times_scale(form, units)
+        sums, unit = survey(tensor, _distance, [Output((), ())] * 2, lambda box: (form.cut(box),))
+        return sums[:1], sums[1:], unit
 
     def cut(box: Box) -> tuple[Any, ...]:
         return form.cut(box), cells.cut(units.offset, box), cells.cut(units.scale, box)
@@ -46,19 +51,30 @@ def squared_errors(
     return distances, energies, unit
 
 
+def _distance(tile: Tile, form: Form) -> list[Array]:
+    return [*tile.kernels.residual(form.times(tile.unit)), np.array(energy(tile.values))]
+
+
+def _times_scale(form: Form, units: Preprocessing) -> Form:
+    """The model with the scale of one mode, if there is any, multiplied in."""
+    if units.scale is None:
+        return form
+    (mode,), peak = units.scaled, units.scale.max() or 1.0
+    small, factors, scale = form[0] * peak, list[Any](form.factors), units.scale / peak
+    if factors[mode] is None:
+        return type(form)(small * scale, factors)
+    factors[mode] = factors[mode] * scale.reshape(-1, 1)
+    return type(form)(small, factors)
+
+
 def _scaled_energies(
     form: Form, units: Preprocessing, unit: float, kept: Modes, tensor: BlockedTensor
 ) -> Array:
     """`slice_energies` of the model times its scale and the unit."""
-    if units.scale is None:
-        return slice_energies(form.times(unit), kept)
+    if units.scale is None or len(units.scaled) < 2:
+        return slice_energies(_times_scale(form, units).times(unit), kept)
     peak = units.scale.max() or 1.0
     form, scale = form.times(peak * unit), units.scale / peak
-    mode, *others = units.scaled
-    factors = list[Any](form.factors)
-    if not others and factors[mode] is not None:
-        factors[mode] = factors[mode] * scale.reshape(-1, 1)
-        return slice_energies(type(form)(form[0], factors), kept)
     modes = tuple(sorted({*kept, *units.scaled}))
     count = math.prod(form.shape[m] for m in modes) * max(form[0].shape)
     tensor.budget.require(8 * count, "the model's norm in every slice", "scale within one mode")
@@ -76,11 +92,6 @@ def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Any]:
         centred = centred - cells.spread(offset * tile.unit, block)
     residual = tile.masked(np.subtract(centred, model, out=model))
     return [cells.Squares(residual), cells.Squares(tile.values), *stored]
-
-
-def in_double(form: Form) -> Any:
-    factors: list[Any] = [f if f is None else np.asarray(f, np.float64) for f in form.factors]
-    return type(form)(np.asarray(form[0], np.float64), factors)
 
 
 def slice_energies(form: Form, kept: Modes) -> Array:
