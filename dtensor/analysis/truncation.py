@@ -2,16 +2,18 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from dtensor import options
-from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, energy, unfold
+from dtensor.kernels import cells
+from dtensor.kernels.forms import Tucker, in_double
+from dtensor.kernels.products import Array, boxes, energy, run_shape, unfold
 from dtensor.models import Report, TuckerModel, from_form
-from dtensor.models.misfit import in_double
 from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.truncation import (
     best_rotations,
@@ -22,6 +24,7 @@ from dtensor.solvers.tucker.truncation import (
 )
 
 _TOL = 1e-4  # of the energy that truncation drops
+_PIECE_ENTRIES = 2**20  # of a model with land, expanded at once
 
 
 def _orthonormal(model: TuckerModel) -> tuple[Tucker, float]:
@@ -33,8 +36,33 @@ def _orthonormal(model: TuckerModel) -> tuple[Tucker, float]:
 
 def spectra(model: TuckerModel) -> list[Array]:
     """See `TuckerModel.spectra`."""
-    (core, _), size = _orthonormal(model)
-    return [size * np.linalg.svdvals(unfold(core, mode)) for mode in range(model.ndim)]
+    form, size = _orthonormal(model)
+    if model.unobserved:
+        return [size * _observed_spectrum(form, model.unobserved, m) for m in range(model.ndim)]
+    return [size * np.linalg.svdvals(unfold(form.core, mode)) for mode in range(model.ndim)]
+
+
+def _observed_spectrum(form: Tucker, masks: Sequence[Array], mode: int) -> Array:
+    """Of the model with zeros under the masks, within the span of the mode's factor.
+
+    A mask that varies along the mode moves a little out of that span. The values share that too.
+    """
+    varying = np.broadcast_shapes(*(mask.shape for mask in masks))
+    part = Tucker(form.core, [f if n > 1 else None for f, n in zip(form.factors, varying)])
+    count, length = min(unfold(form.core, mode).shape), part.shape[mode]
+    fibres = [1 if m == mode else n for m, n in enumerate(part.shape)]
+    steps = list(run_shape(fibres, max(_PIECE_ENTRIES // length, 1)))
+    steps[mode] = length
+    triangle: Any = np.zeros((0, form.rank(mode)))
+    total, basis = 0.0, part.factors[mode]
+    for box in boxes(part.shape, steps):
+        hidden = reduce(np.logical_or, [np.asarray(cells.cut(mask, box)) for mask in masks])
+        piece = unfold(np.where(hidden, 0, part.cut(box).dense()), mode).T
+        total += energy(piece)
+        rows = piece if basis is None else piece @ basis
+        triangle = np.linalg.qr(np.vstack([triangle, rows]), mode="r")
+    values = np.linalg.svdvals(triangle)[:count]
+    return values * math.sqrt(total / (energy(values) or 1))
 
 
 def truncate(model: TuckerModel, rank: Any, max_error: float | None) -> TuckerModel:

@@ -69,7 +69,9 @@ class TuckerModel(Model):
     def spectra(self) -> list[Any]:
         """The singular values of each mode's unfolding of the model. No data is read.
 
-        They approach the data's leading ones from below as the model's ranks grow.
+        They approach the data's leading ones from below as the model's ranks grow. Places
+        that were never observed, such as land, are left out, so that each mode's squares add up
+        to the model's squared norm elsewhere.
         """
         from dtensor.analysis.truncation import spectra
 
