@@ -1,10 +1,11 @@
-"""Every cell of the documented grid either works or is refused by name."""
+"""Every cell of the documented grid either has its effect or is refused by name."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import dense, true_error
+from oracles import congruence, dense, true_error
 
 import dtensor as dt
 
@@ -23,31 +24,85 @@ CELLS = [
 ]
 
 
+SHAPE = (70, 66, 60)
+RNG = np.random.default_rng(0)
+FACTORS = [RNG.random((n, 2)) * (RNG.random((n, 2)) < 0.5) for n in SHAPE]
+X = dense((np.ones(2), FACTORS))
+X += 0.01 * RNG.random(SHAPE) * (X > 0)
+HOLED = np.where(RNG.random(SHAPE) < 0.3, np.nan, X)
+
+
+def gaps(fit):
+    assert true_error(X, fit(HOLED, 2)) < 0.05
+
+
+def sparse_input(fit):
+    assert true_error(X, fit(pytest.importorskip("sparse").COO.from_numpy(X), 2)) < 0.05
+
+
+def nonnegative(fit):
+    model = fit(X, 2, nonnegative=True)
+    assert true_error(X, model) < 0.05
+    assert min(f.min() for f in model.factors) >= 0 > min(f.min() for f in fit(X, 2).factors)
+
+
+def max_error(fit):
+    for bound, rank in (0.05, 2), (0.9, 1):
+        model = fit(X, max_error=bound)
+        assert true_error(X, model) <= bound
+        assert model.rank == (rank,) * 3
+
+
+def init(fit):
+    """Thirty disjoint components tie at rank 1, so only the start can choose among them."""
+    factors = [np.eye(n)[:, :30] for n in SHAPE]
+    for r in 3, 17:
+        weights = np.ones(30)
+        if fit.func is dt.tucker and fit.keywords["method"] == "auto":
+            weights[r] += 1e-4  # it looks beside its start, and may move on a tie
+        chosen = [f[:, [r]] for f in factors]
+        model = fit(dense((weights, factors)), 1, init=[f + 0.001 for f in chosen])
+        assert congruence(model.factors, chosen) > 0.99
+
+
+def ridge(fit):
+    x = HOLED if fit.func is dt.tucker else X  # Tucker uses it only with gaps
+    assert true_error(X, fit(x, 2, ridge=1e-6)) < 0.05 < true_error(X, fit(x, 2, ridge=10.0))
+
+
+def l1(fit):
+    assert true_error(X, fit(X, 2, l1=1e-6)) < 0.05 < true_error(X, fit(X, 2, l1=1.0))
+
+
+def fixed(fit):
+    assert true_error(X, fit(X, 2, fixed={0: FACTORS[0]})) < 0.05
+    other = FACTORS[0] + 0.3
+    assert congruence(fit(X, 2, fixed={0: other}).factors[:1], [other]) == pytest.approx(1)
+
+
+CHECKS = {
+    check.__name__: check
+    for check in (gaps, sparse_input, nonnegative, max_error, init, ridge, l1, fixed)
+}
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("call", "method", "need", "supported"), CELLS)
 def test_cell(call, method, need, supported):
-    rng = np.random.default_rng(0)
-    factors = [rng.random((n, 2)) * (rng.random((n, 2)) < 0.5) for n in (70, 66, 60)]
-    x = source = dense((np.ones(2), factors))
-    x += 0.01 * rng.random(x.shape) * (x > 0)
-    options = {
-        "nonnegative": {"nonnegative": True},
-        "max_error": {"max_error": 0.05, "rank": None},
-        "init": {"init": factors},
-        "ridge": {"ridge": 1e-3},
-        "l1": {"l1": 1e-3},
-        "fixed": {"fixed": {0: factors[0]}},
-    }.get(need, {})
-    if need == "gaps":
-        x[-1, -1, -1] = np.nan
-    if need == "sparse input":
-        source = pytest.importorskip("sparse").COO.from_numpy(x)
-
-    def fit():
-        return getattr(dt, call)(source, **{"rank": 2, **options}, method=method)
-
+    check, fit = CHECKS[need.replace(" ", "_")], partial(getattr(dt, call), method=method)
     if supported:
-        assert true_error(x, fit()) < 0.05
+        check(fit)
     else:
         with pytest.raises(ValueError, match=f"does not support {need}"):
-            fit()
+            check(fit)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("option", ["nonnegative", "init", "ridge", "l1", "fixed"])
+def test_a_check_fails_if_its_option_is_ignored(option):
+    def ignoring(x, rank, **options):
+        options.pop(option, None)
+        return dt.cp(x, rank, **options)
+
+    with pytest.raises(AssertionError):
+        CHECKS[option](partial(ignoring))
