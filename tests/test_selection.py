@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Counted, true_error
 
 import dtensor as dt
+from benchmarks import datasets
 from dtensor.analysis import select_rank
 
 
@@ -106,3 +107,12 @@ def test_bad_options_are_refused_before_any_read(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         select_rank(source.dask, **{"ranks": 2} | bad)
     assert source.passes == 0
+
+
+def test_ranks_that_predict_better_and_repeat_need_no_consistent_core():
+    pytest.importorskip("tensorly")
+    found = select_rank(datasets.il2(), 4, nonnegative=True)
+    chosen = found.ranks.index(found.rank)
+    assert found.rank >= 3
+    assert found.core_consistency[chosen] < 80
+    assert found.agreement[chosen] >= 0.95

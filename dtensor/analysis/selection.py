@@ -210,15 +210,19 @@ def _suggest(ranks: tuple[int, ...], verdict: Verdict, agreement: Array) -> tupl
     noise = np.maximum(_STANDARD_ERRORS * verdict.doubt, _LEAST_GAIN * losses[:, None])
     beaten = ((gains > noise) & (losses[:, None] > _EXACT**2)).any(axis=1)
     enough = int(np.argmin(beaten))  # the first rank that none predicts clearly better than
-    consistent = verdict.consistency >= _CONSISTENT
-    if enough < len(ranks) - 1 and (consistent[enough] or agreement[enough] >= _AGREED):
-        return ranks[enough], "No higher rank predicts the held-out entries clearly better."
-    if not consistent[: enough + 1].any():
-        return ranks[0], "No rank tried has a consistent core. Try lower ranks, or a Tucker model."
-    best = int(np.flatnonzero(consistent[: enough + 1])[-1])
+    # Similar columns in any one mode ruin core consistency, so starts that agree count as much.
+    sound = ((verdict.consistency >= _CONSISTENT) | (agreement >= _AGREED))[: enough + 1]
+    if not sound.any():
+        return ranks[0], (
+            "No rank tried has a consistent core, or starts that agree. Try lower ranks, or a "
+            "Tucker model."
+        )
+    best = int(np.flatnonzero(sound)[-1])
     if best == len(ranks) - 1:
         return ranks[best], "The highest rank tried is the best, so try higher ones too."
+    if best == enough:
+        return ranks[best], "No higher rank predicts the held-out entries clearly better."
     return ranks[best], (
-        "Higher ranks predict better, but their cores are inconsistent: they would compress the "
-        "data, but their components have no meaning one by one."
+        "Higher ranks predict better, but their cores are inconsistent and their starts disagree: "
+        "they would compress the data, but their components have no meaning one by one."
     )
