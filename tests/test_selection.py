@@ -116,3 +116,16 @@ def test_ranks_that_predict_better_and_repeat_need_no_consistent_core():
     assert found.rank >= 3
     assert found.core_consistency[chosen] < 80
     assert found.agreement[chosen] >= 0.95
+
+
+@pytest.mark.parametrize("axes", [0, 1, (1, 4)])
+def test_modes_of_length_1_change_nothing(axes):
+    x = planted((30, 25, 20), 3, noise=0.1)
+    for ranks in 3, 5:
+        flat, kept = (select_rank(v, ranks, starts=2) for v in (x, np.expand_dims(x, axes)))
+        assert (kept.rank, kept.reason) == (3, flat.reason)
+        assert kept.core_consistency[2] == pytest.approx(flat.core_consistency[2], abs=1)
+
+
+def test_a_matrix_with_a_mode_of_length_1():
+    assert select_rank(planted((60, 50), 3, noise=0.05)[:, None], 5, starts=2).rank == 3
