@@ -12,7 +12,7 @@ import zarr
 from numpy.testing import assert_allclose
 
 import dtensor as dt
-from dtensor import checkpoints, clusters
+from dtensor import checkpoints, clusters, jobs
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 needs_slurm = pytest.mark.skipif(
@@ -110,6 +110,41 @@ def test_a_wrong_queue_is_reported(store):
     wrong = clusters.batch("slurm", queue="absent", interface="lo")
     with pytest.raises(OSError, match="Cannot submit.*partition"), wrong:
         pass
+
+
+@needs_slurm
+def test_jobs_that_die_before_they_connect_end_the_fit(store):
+    pytest.importorskip("dask_jobqueue")
+    broken = clusters.batch("slurm", memory="1GB", interface="lo", python="/no/such/python")
+    with broken, pytest.raises(OSError, match="(?s)No worker has started.*no/such/python"):
+        dt.tucker(store, 4)
+
+
+@needs_slurm
+def test_dead_and_lost_jobs_are_replaced(store):
+    pytest.importorskip("dask_jobqueue")
+    once = ["[ -e tried ] || { touch tried; exit 1; }"]
+    with clusters.batch("slurm", memory="1GB", interface="lo", job_script_prologue=once) as client:
+        client.wait_for_workers(1, 60)
+        first = running()
+        run("scancel", *first)
+        until(lambda: set(running()) - set(first))
+        assert dt.tucker(store, 4, method="hosvd").error < 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "ended"),
+    [
+        ("echo '7.server dask me 0 Q main'; echo '8.server dask me 0 C main'", {"8", "9"}),
+        ("echo 'qstat: 9.server Job has finished' >&2; exit 35", {"7", "8", "9"}),
+        ("echo 'qstat: cannot connect to server' >&2; exit 1", set()),
+    ],
+)
+def test_what_pbs_says_of_jobs(reply, ended, tmp_path, monkeypatch):
+    (tmp_path / "qstat").write_text(f"#!/bin/sh\n{reply}\n")
+    (tmp_path / "qstat").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert jobs._ended("pbs", {"7", "8", "9", None}) == ended
 
 
 @pytest.mark.parametrize(

@@ -119,3 +119,11 @@ def test_sweeps_left_extrapolates_the_fall_in_error():
     assert sweeps_left(history, 2e-5, 100) == 3
     assert sweeps_left(history, 2e-5, 2) == 2
     assert sweeps_left(history[:2], 2e-5, 100) is None
+
+
+@pytest.mark.parametrize("model", ["tucker", "cp"])
+def test_a_plan_does_not_list_the_tiles(model, monkeypatch):
+    monkeypatch.setattr("dtensor.blocked.tiling.tiles", None)
+    x = zarr.create_array({}, shape=(10**5,) * 3, chunks=(100,) * 3, dtype="f4")
+    found = plan(x, 10, model=model)
+    assert 1 <= found.tasks * np.prod(found.tile, dtype=float) / 1e15 < 2

@@ -1,7 +1,7 @@
 """A source whose blocks are computed from another's as they are read."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,13 @@ class Derived(Source):
         whole = tuple(slice(0, n) for n in self.shape)
         return () if self._cut is None else self._cut(whole), self.base.given()
 
+    def stages(self, box: Box) -> tuple[Any, list[Callable[[Any], Any]]]:
+        read, steps = self.base.stages(box)
+        return read, [*steps, _Step(self._function, () if self._cut is None else self._cut(box))]
+
     def read(self, box: Box) -> Any:
-        step = _Step(self._function, () if self._cut is None else self._cut(box))
-        return Task(None, step, self.base.read(box))
+        read, steps = self.stages(box)
+        return reduce(lambda values, step: Task(None, step, values), steps, read)
 
 
 class _Step:

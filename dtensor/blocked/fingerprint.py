@@ -17,7 +17,7 @@ _GOLDEN = 0.6180339887498949  # its multiples spread evenly, and follow no row o
 
 
 class OtherData(ValueError):
-    """A whole pass gave another norm than an earlier run's."""
+    """A read gave other values than an earlier one of the same fit."""
 
 
 def layout(source: Source) -> dict[str, Any]:

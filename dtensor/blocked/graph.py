@@ -21,7 +21,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from dtensor.blocked import forks, waiting
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import Job, Share, answer, arrays_in, merge, share_bytes
+from dtensor.blocked.tasks import Job, Share, answer, answer_checked, arrays_in, merge, share_bytes
 from dtensor.kernels.products import volume
 
 _FAN_IN = 8
@@ -79,7 +79,8 @@ class Scheduler:
             self._get, self.client = dask.threaded.get, None
         pool = dask.config.get("pool", None) if self._get is dask.threaded.get else chosen
         self._pool = pool if isinstance(pool, Executor) else None
-        if threading.current_thread() in getattr(self._pool, "_threads", ()):
+        owner = threading.current_thread().name.rpartition("_")[0]
+        if owner == getattr(self._pool, "_thread_name_prefix", None):
             self._pool = synchronous_executor  # fits that fill a pool would wait for each other
         threads = getattr(self._pool, "_max_workers", None) or dask.config.get("num_workers", None)
         self.threads = threads or CPU_COUNT
@@ -172,7 +173,7 @@ class Scheduler:
         for batch in (jobs[i : i + count] for i in range(0, len(jobs), count)):
             key: Any = (f"{label}-{token}", len(tasks))
             # Nested tasks run in turn, so a batch holds one tile at a time.
-            nested = [Task(key, answer, self.source.read(job.box), job) for job in batch]
+            nested = [self._task(key, job) for job in batch]
             nested = [Task(key, lay, task) for task in nested] if lay else nested
             tasks[key] = nested[0] if len(batch) == 1 else Task(key, merge, List(*nested))
             level[key] = batch
@@ -183,6 +184,11 @@ class Scheduler:
                 tasks[key] = Task(key, merge, List(*map(TaskRef, group)))
                 level[key] = [job for k in group for job in below[k]]
         return _Graph(self._with_reads(tasks, list(level)), level)
+
+    def _task(self, key: Any, job: Job) -> Task:
+        if job.checked:
+            return Task(key, answer_checked, *self.source.stages(job.box), job)
+        return Task(key, answer, self.source.read(job.box), job)
 
     def _worth_merging(self, results: list[list[Job]]) -> bool:
         """Whether workers should add up neighbours, so that the client receives less."""

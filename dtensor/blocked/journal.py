@@ -38,6 +38,17 @@ class Tally:
     """False while a share is being added."""
     complete: bool = False
     signature: tuple[str, Array] | None = None
+    checksum: Array | None = None
+    """Of the values that those tiles held, if it sums that."""
+
+    def packed(self) -> "Tally":
+        """With its boxes as one array, for a checkpoint."""
+        bounds: Any = np.array([[(rows.start, rows.stop) for rows in box] for box in self.boxes])
+        return replace(self, boxes=bounds)
+
+    def unpacked(self) -> "Tally":
+        bounds = np.asarray(self.boxes).tolist()
+        return replace(self, boxes=[tuple(slice(*b) for b in box) for box in bounds])
 
 
 class Journal:

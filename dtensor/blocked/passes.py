@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task
 
+from dtensor.blocked import checksums
 from dtensor.blocked.graph import Load, Scheduler
 from dtensor.blocked.journal import Journal, Tally
 from dtensor.blocked.questions import Output, Question
@@ -38,6 +39,8 @@ class Meter:
     """Told the count, fractions of a pass included, as tiles finish."""
     journal: Journal | None = None
     """Where passes are recorded, if the fit has a checkpoint."""
+    ledger: Any = None
+    """The `Ledger` that then compares what they read."""
 
     def allows(self, share: float) -> bool:
         return self.passes + share <= self.limit + 1e-9
@@ -61,6 +64,18 @@ class Meter:
     def show(self, passes: float) -> None:
         if self.watcher is not None:
             self.watcher(passes)
+
+
+class Checksum(Question):
+    """Asks for nothing but what every pass of a checkpointed fit sums."""
+
+    kernel = "checksum"
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        return ()
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        return []
 
 
 def ask_directly(source: Source, question: Question, reading: Reading) -> Tally:
@@ -94,8 +109,9 @@ def ask_tiles(
     """Add the shares of the tiles that `tally` lacks to it, and call `added` after each."""
     outputs = question.outputs(scheduler.source.shape)
     places = [places_of(question, outputs, box) for box in tally.boxes]
+    checked = tally.checksum is not None
     jobs = (
-        Job(box, question.kernel, question.arguments(box), where, reading)
+        Job(box, question.kernel, question.arguments(box), where, reading, checked)
         for box, where in zip(tally.boxes[tally.done :], places[tally.done :])
     )
     total = _Total(tally, outputs, places, reading.dtype, saved=added is not None)
@@ -138,6 +154,8 @@ class _Total:
         for place, block in share.blocks.items():
             self._put(place, block)
         tally.energy, tally.peak = tally.energy + share.energy, max(tally.peak, share.peak)
+        if tally.checksum is not None and share.checksum is not None:
+            tally.checksum = checksums.add(tally.checksum, share.checksum)
         tally.done += count
         tally.sound = True
 

@@ -13,9 +13,7 @@ from dtensor.blocked.fingerprint import OtherData
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Tally
 from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
-from dtensor.blocked.questions import (
-    Question,
-)
+from dtensor.blocked.questions import Question
 from dtensor.blocked.sources import Source
 from dtensor.kernels.products import Array, Box, volume
 from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
@@ -126,6 +124,8 @@ class Reader:
         if not tally.done:
             tally.boxes = boxes or self.tiles(question, scheduler)
             tally.measure |= self._hearsay and share is None
+        ledger = meter.ledger if meter.ledger and meter.ledger.covers(source) else None
+        inherited = ledger and ledger.begin(tally)
         read = sum(map(volume, tally.boxes[: tally.done]))
 
         def advance(entries: int) -> None:
@@ -146,8 +146,12 @@ class Reader:
             raise
         if self._hearsay and tally.measure and share is None:
             self._confirm(tally.energy)
+        if ledger:
+            ledger.end(tally, share is None, inherited)
         if journal is not None:
             journal.end(tally)
+            if ledger:
+                ledger.settle(journal.changed)
         return tally
 
     def _confirm(self, measured: float) -> None:

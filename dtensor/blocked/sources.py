@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from operator import getitem
 from typing import Any
 
 import dask
 import numpy as np
+from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task
@@ -20,6 +21,7 @@ from dtensor.kernels.products import Array, Box, storage_axes
 from dtensor.kernels.sparse import Entries
 
 _OWN_TASKS = 16  # that one chunk may need, if it shares none with others
+_LISTABLE = 10**6  # chunks
 _SPARSE_RUNS = 240  # divides evenly among most numbers of threads
 
 
@@ -62,6 +64,10 @@ class Source:
     def read(self, box: Box) -> Any:
         """A task argument that evaluates to the values in `box`."""
         raise NotImplementedError
+
+    def stages(self, box: Box) -> tuple[Any, list[Callable[[Any], Any]]]:
+        """`read`, as the read of the input itself and the functions that follow it."""
+        return self.read(box), []
 
     def cargo(self, box: Box) -> Any:
         """The arrays, perhaps nested, that a read of `box` takes to its worker."""
@@ -205,6 +211,9 @@ class InGraph(Source):
 
     @cached_property
     def entangled(self) -> bool:
+        if math.prod(map(len, self._chunks)) > _LISTABLE:  # `plan` must not wait for its tasks
+            layers = getattr(self.array.__dask_graph__(), "layers", {}).values()
+            return any(len(layer) > 1 and not isinstance(layer, Blockwise) for layer in layers)
         first = self._keys(tuple(slice(0, 1) for _ in self.shape))
         return len(cull(self.upstream.graph, first)[0]) > _OWN_TASKS
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtensor.blocked import checksums
 from dtensor.blocked.allocator import reuse_pages
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.gaps import GappyBlock, with_nan
@@ -25,6 +27,8 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
     places: Sequence[Place]
     reading: Reading
+    checked: bool = False
+    """Whether its share must have a checksum."""
 
 
 class Share(NamedTuple):
@@ -32,6 +36,7 @@ class Share(NamedTuple):
     energy: float
     peak: float
     """The largest magnitude among tiles whose squared norm is outside the safe range."""
+    checksum: Array | None = None
 
 
 def share_bytes(places: Iterable[Place], reading: Reading) -> int:
@@ -89,6 +94,16 @@ def answer(values: Any, job: Job) -> Share:
     return Share(dict(zip(places, results)), energy, top)
 
 
+def answer_checked(values: Any, steps: Sequence[Callable[[Any], Any]], job: Job) -> Share:
+    """`answer`, with the checksum of the values as they were before `steps`."""
+    with np.errstate(all="ignore"):
+        checksum = checksums.of_tile(plain(values), job.box)
+    for step in steps:
+        values = step(values)
+    share = answer(values, job) if job.places else Share({}, 0.0, 0.0)
+    return share._replace(checksum=checksum)
+
+
 def merge(shares: Sequence[Share]) -> Share:
     """Add shares block by block, in order and in float64."""
     blocks: dict[Place, Array] = {}
@@ -98,4 +113,6 @@ def merge(shares: Sequence[Share]) -> Share:
                 if place in blocks:
                     block = np.add(blocks[place], block, dtype=np.float64)
                 blocks[place] = block
-    return Share(blocks, sum(s.energy for s in shares), max(s.peak for s in shares))
+        sums = [share.checksum for share in shares if share.checksum is not None]
+        checksum = reduce(checksums.add, sums) if sums else None
+    return Share(blocks, sum(s.energy for s in shares), max(s.peak for s in shares), checksum)

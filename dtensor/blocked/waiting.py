@@ -21,8 +21,10 @@ def result(future: Any) -> Any:
         while not concurrent.futures.wait([fetch], _PATIENCE).done:
             if failure := getattr(client.cluster, "failure", None):  # set by `clusters.batch`
                 raise OSError(failure)
-            waited = time.monotonic() - began
-            if waited >= due and (reason := client.run_on_scheduler(_obstacle)):
+            if (waited := time.monotonic() - began) < due:
+                continue
+            due = min(1.5 * waited, waited + 30)
+            if reason := client.run_on_scheduler(_obstacle):
                 message = "dtensor is waiting for workers (%.0f s so far): the cluster at %s %s."
                 _log.warning(message, waited, client.scheduler.address, reason)
                 due = waited + min(max(waited, 30), 600)

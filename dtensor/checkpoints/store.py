@@ -12,18 +12,17 @@ import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any, Self
-
-import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.fingerprint import OtherData
 from dtensor.blocked.journal import Journal, Tally
+from dtensor.blocked.ledger import Ledger
 from dtensor.checkpoints import identity
 from dtensor.checkpoints.packing import pack, unpack
 from dtensor.models import bundle
 from dtensor.models.folder import Folder, Location
+from dtensor.urls import redacted
 
 KIND = "checkpoint"
 
@@ -35,6 +34,10 @@ _FREE_SECONDS = 0.3  # of saving, for a fit's first sweeps
 
 class CheckpointWarning(UserWarning):
     """A checkpoint could not be written. The one before it is still whole."""
+
+
+class _InUse(ValueError):
+    """Another fit holds the lock."""
 
 
 class Store:
@@ -53,10 +56,11 @@ class Store:
         self._began = self._due = time.monotonic()
         self._spent = self._before = 0.0
         self._unsaved = self._failing = False
+        self._claim: str | None = None
+        """Marks the root that this run has tried to create, until the folder is known to be its."""
         self.journal = Journal(self._changed)
 
     def __enter__(self) -> Self:
-        bundle.check_destination(self.folder, KIND, overwrite=True)
         with ExitStack() as stack:
             stack.callback(self._locks.close)
             try:
@@ -66,21 +70,26 @@ class Store:
                     f"The checkpoint {error} It has been left as it is. Delete it to start again."
                 ) from None
             stack.pop_all()
-        self.tensor.meter.journal = self.journal
-        self._due = time.monotonic() + 0.1
+        self.tensor.meter.journal, self.tensor.meter.ledger = self.journal, self._ledger
+        self._due = max(self._due, time.monotonic() + 0.1)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.tensor.meter.journal = None
+        self.tensor.meter.journal = self.tensor.meter.ledger = None
         with self._locks:
-            if isinstance(error, OtherData):
+            try:
+                if error is None:
+                    self._ledger.settle(None if self.finished else self._changed, last=True)
+                    self._unsaved, self.finished = self._unsaved or not self.finished, True
+                elif isinstance(error, OtherData):
+                    raise error
+            except OtherData:
                 if self.journal.current is not None:  # it holds sums of the wrong data
-                    self.journal.current = None
+                    self.journal.current, self._unsaved = None, True
+                raise self.refusal("other data: the values have changed") from None
+            finally:
+                if self._unsaved:
                     self.save()
-                raise self.refusal("other data: the tensor's norm has changed") from None
-            if self._unsaved or (error is None and not self.finished):
-                self.finished = error is None
-                self.save()
 
     def refusal(self, difference: str) -> ValueError:
         return ValueError(
@@ -112,11 +121,14 @@ class Store:
         try:
             self._write()
             self._unsaved = self._failing = False
-        except OSError as error:
+        except _InUse:
+            raise
+        except Exception as error:  # each storage library has exceptions of its own
             if self.journal.nbytes > self.tensor.budget.room:
                 self.journal.drop_finished()
             if not self._failing:
-                message = f"The checkpoint {self.folder} could not be brought up to date: {error}"
+                cause = redacted(str(error) or repr(error))
+                message = f"The checkpoint {self.folder} could not be brought up to date: {cause}"
                 warnings.warn(message, CheckpointWarning, stacklevel=2)
             self._failing = True
         now = time.monotonic()
@@ -125,11 +137,15 @@ class Store:
 
     def _write(self) -> None:
         journal = self.journal
+        if self._claim is not None:
+            self._create()
+            if not self._unsaved:
+                return
         if journal.finished:
             name = f"answers-{uuid.uuid4().hex}"
             try:
                 bundle.write(self._inside(name), KIND, *pack(journal.finished), overwrite=False)
-            except OSError:
+            except Exception:
                 self._remove(name)
                 raise
             self._written.append((name, len(journal.finished)))
@@ -140,29 +156,43 @@ class Store:
             segments += [(name, min(count, left))] if left > 0 else []
             left -= count
         segments += self._written
-        current = journal.current if journal.current and journal.current.done else None
-        if current is not None:
-            bounds = [[(rows.start, rows.stop) for rows in box] for box in current.boxes]
-            current = replace(current, boxes=np.array(bounds))  # type: ignore[arg-type]
-        arrays, packed = pack({"sweep": self.sweep, "pass": current})
-        metadata = {
-            "identity": self._identity,
-            "finished": self.finished,
-            "seconds": self._before + time.monotonic() - self._began,
-            "segments": segments,
-            "state": packed,
-        }
-        bundle.write(self.folder, KIND, arrays, metadata, overwrite=True)
+        current = journal.current.packed() if journal.current and journal.current.done else None
+        state = {"sweep": self.sweep, "pass": current, "ledger": self._ledger.saved()}
+        self._write_root(state, segments=segments, finished=self.finished)
         for name in set(filter(_SEGMENT.fullmatch, self.folder.entries())) - dict(segments).keys():
             self._remove(name)
 
+    def _write_root(self, state: dict[str, Any], **metadata: Any) -> None:
+        arrays, metadata["state"] = pack(state)
+        metadata["seconds"] = self._before + time.monotonic() - self._began
+        metadata["identity"] = self._identity
+        bundle.write(self.folder, KIND, arrays, metadata, overwrite=True)
+
+    def _create(self) -> None:
+        """The first write. If it is late, the folder may hold what a fault hid at the start."""
+        if not _unclaimed(self.folder) and self._claim != bundle.read(self.folder, KIND)[1].get(
+            "claim"
+        ):
+            raise FileExistsError("it holds another run, which this one has not carried on from")
+        state = {"sweep": None, "pass": None}
+        self._write_root(state, segments=[], finished=False, claim=self._claim)
+        self._lock()
+        self._claim = None
+
     def _open(self) -> None:
-        source = self.tensor.source
-        if _unclaimed(self.folder):
+        source, budget = self.tensor.source, self.tensor.budget
+        try:
+            with suppress(PermissionError):  # a checkpoint that cannot be written is still of use
+                bundle.check_destination(self.folder, KIND, overwrite=True)
+            new = _unclaimed(self.folder)
+        except (FileExistsError, NotADirectoryError):
+            raise
+        except OSError:  # storage is out of reach, so the first write will fail, and warn
+            new = True
+        if new:
             self._identity = identity.identify(source, self.settings)
-            self._write()
-            self._lock()
-            return
+            self._ledger, self._claim = Ledger(source, budget, None), uuid.uuid4().hex
+            return self.save()
         arrays, metadata = bundle.read(self.folder, KIND)
         self._lock()
         if difference := identity.difference(metadata["identity"], source, self.settings):
@@ -170,18 +200,22 @@ class Store:
         self._identity, self.finished = metadata["identity"], metadata["finished"]
         self._before, self._earlier = metadata["seconds"], metadata["segments"]
         state = unpack(arrays, metadata["state"])
-        self.sweep = state["sweep"]
+        self.sweep, last = state["sweep"], state["pass"]
+        self._ledger = Ledger(source, budget, state.get("ledger"))
+        if last and last.checksum is None and not source.local:
+            last = None  # from an earlier release, and nothing shows what it has read
         for name, _ in self._earlier:  # damage must show before the fit goes on
             self._read(name)
-        self.journal = Journal(self._changed, self._tallies(list(self._earlier), state["pass"]))
+        self.journal = Journal(self._changed, self._tallies(list(self._earlier), last))
 
-    def _tallies(self, segments: list[tuple[str, int]], last: Any) -> Iterator[Tally]:
+    def _tallies(self, segments: list[tuple[str, int]], last: Tally | None) -> Iterator[Tally]:
         for name, count in segments:
-            yield from unpack(*self._read(name))[:count]
+            tallies = unpack(*self._read(name))[:count]
+            if name == segments[-1][0] and last is None and tallies[-1].gap:
+                tallies.pop()  # a gap that ended the last run may have been filled since
+            yield from tallies
         if last is not None:
-            yield replace(
-                last, boxes=[tuple(slice(*b) for b in box) for box in last.boxes.tolist()]
-            )
+            yield last.unpacked()
 
     def _read(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         if not _SEGMENT.fullmatch(name) or not self._inside(name).entries():
@@ -194,7 +228,7 @@ class Store:
         return Folder(f"{first.rstrip('/')}/{name}{chained}{rest}")
 
     def _remove(self, name: str) -> None:
-        with suppress(OSError):  # the next save tries again
+        with suppress(Exception):  # the next save tries again
             for file in self.folder.files(name):
                 self.folder.remove(file)
             self.folder.prune(name)
@@ -205,13 +239,14 @@ class Store:
             return
         import fcntl
 
-        descriptor = os.open(os.path.join(self.folder.root, "lock"), os.O_RDWR | os.O_CREAT, 0o666)
-        self._locks.callback(os.close, descriptor)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file = os.open(os.path.join(self.folder.root, "lock"), os.O_RDWR | os.O_CREAT, 0o666)
+            self._locks.callback(os.close, file)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._locks.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child would keep it
         except BlockingIOError:
-            raise ValueError(f"The checkpoint {self.folder} is in use by another fit.") from None
-        except OSError:  # some cluster file systems have no locks
+            raise _InUse(f"The checkpoint {self.folder} is in use by another fit.") from None
+        except OSError:  # the folder is read-only, or a cluster file system has no locks
             pass
 
 
