@@ -88,14 +88,9 @@ def test_retries_and_priority_are_kept(client, tmp_path):
 
 @pytest.mark.parametrize("when", ["before", "in mid-pass", "resources"])
 def test_a_wait_for_workers_is_logged(when, client, caplog):
-    async def equip(dask_worker):
-        await dask_worker.set_resources(GPU=1)
-
     def remedy(record):
-        if when == "resources":
-            client.run(equip)
-        else:
-            client.cluster.scale(1)
+        client.cluster.new_spec["options"]["resources"] = {"GPU": 1}
+        client.cluster.scale(len(client.cluster.workers) + 1)
         return True
 
     def leave():

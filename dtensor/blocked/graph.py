@@ -166,8 +166,8 @@ class Scheduler:
         token = uuid.uuid4().hex  # a scheduler answers a reused key with its old value
         tasks: dict[Any, Any] = {}
         level: dict[Any, list[Job]] = {}
-        count = 1
-        if self.client is not None and not self.source.sparse:
+        count, upstream = 1, self.source.upstream
+        if self.client is not None and not self.source.sparse and (not upstream or upstream.nests):
             nbytes = volume(jobs[0].box) * self.source.dtype.itemsize
             count = batch_size(tiles, nbytes, self.threads * self.workers)
         for batch in (jobs[i : i + count] for i in range(0, len(jobs), count)):

@@ -37,6 +37,8 @@ class Upstream:
         self.array, graph = x, dict(x.__dask_graph__())
         self.graph = {key: _patient(key, node, graph) for key, node in graph.items()}
         self._barriers = {k for k, node in graph.items() if getattr(node, "block_fusion", False)}
+        self.nests = not (self.annotations or self._barriers)
+        """Whether every chunk that has a task is computed in its tile's own."""
 
     def node(self, key: Any) -> Any:
         """A chunk's own task or data, to be nested in the kernel's: then chunks cannot pile up.
