@@ -24,7 +24,7 @@ from benchmarks.quality.references import Reference
 _DATA = {"amino", "covid", "il2", "pines", "pines2", "pines4", "video8", "video16", "mri2", "mri4"}
 _DATA |= {"sst4", "levitus4", "enron-month"}
 _LEAD, _SLACK = 5, 0.05  # we must be this many times as fast, or behind by at most these seconds
-_STALLED = 1e-6  # a start has failed once twice the sweeps gain less than this share of the error
+_STALLED = 1e-6  # a start has failed once a longer run gains less than this share of the error
 _OUR_STARTS = 5
 
 Judge = Callable[[Any], tuple[bool, float]]
@@ -54,6 +54,7 @@ def contest(case: Case, x: Tensor, held: Entries | None, best: Reference, cap: f
     rows = []
     with warnings.catch_warnings(action="ignore"):
         ours = _ours(case, x, judge)
+        cap = min(cap, 2 * _LEAD * ours["seconds"] + _SLACK)  # well past what decides the race
         for name, setting in _settings(case.problem, x).items():
             if find_spec(name.partition(":")[0]):
                 limit = min([cap, *(row["seconds"] for row in rows if row["reached"])])
@@ -97,8 +98,8 @@ def _peer(setting: Setting, x: Tensor, rank: Any, judge: Judge, cap: float) -> R
 def _one_start(
     attempt: Callable[[int], tuple[bool, float, float]], cap: float
 ) -> tuple[bool, float]:
-    """Doubles the sweeps until they reach the goal, stall or take `cap` seconds; then bisects."""
-    sweeps, last_error, last_seconds = 1, math.inf, 0.0
+    """Lengthens the run until it reaches the goal, stalls or takes `cap` seconds; then bisects."""
+    low, sweeps, last_error, last_seconds = 0, 1, math.inf, 0.0
     while True:
         reached, error, seconds = attempt(sweeps)
         if reached:
@@ -107,8 +108,8 @@ def _one_start(
             return False, last_seconds
         if seconds >= cap:
             return False, seconds
-        sweeps, last_error, last_seconds = 2 * sweeps, error, seconds
-    low = sweeps // 2
+        low, last_error, last_seconds = sweeps, error, seconds
+        sweeps = math.ceil(sweeps * min(2, 1.2 * cap / seconds))
     while sweeps - low > max(sweeps // 8, 1):
         middle = (low + sweeps) // 2
         reached, _, time = attempt(middle)
