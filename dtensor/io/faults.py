@@ -1,8 +1,8 @@
 """Outlasting a passing fault of storage, and naming one that stays."""
 
 import errno
-import time
 from collections.abc import Callable, Iterator, Sequence
+from time import sleep
 from typing import TypeVar
 
 from dtensor.urls import redacted
@@ -38,7 +38,7 @@ def retried(
             error = caught
         if pause is None or not _may_pass(error):
             break
-        time.sleep(pause)
+        sleep(pause)
     # Raised out here, where Python does not attach the original to it.
     private = any(_of_driver(e) or redacted(t := f"{e} {e!r}") != t for e in _chain(error))
     if not (isinstance(error, OSError | naming) or _of_driver(error)):

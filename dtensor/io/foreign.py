@@ -28,29 +28,42 @@ class LazyVariable(Stored):
             chunks = [sizes[dim] for dim in variable.dims]
             self.inner = tuple(inner[dim] for dim in variable.dims)
             axes = [variable.dims.index(dim) for dim in sizes if dim in variable.dims]
-        source = str(encoding.get("source", "the xarray variable"))
-        super().__init__(redacted(source), variable.shape, variable.dtype, chunks, axes)
-        self.variable, self._process = variable.copy(deep=False), os.getpid()
-        if found := _rewired(variable._data):
-            self.variable._data, self.name = found
-        self.file = Pinned(source) if os.path.isfile(source) else None
+        name = redacted(encoding.get("source", "the xarray variable"))
+        super().__init__(name, variable.shape, variable.dtype, chunks, axes)
+        self.variable = variable.copy(deep=False)
+        self.variable._data, self.origin = _rewired(variable._data)
 
     def _read(self, region: Region) -> np.ndarray:
-        if self.file and os.getpid() != self._process:  # there xarray opens it again by name
-            self.file.require_in_place()
+        if self.origin:
+            self.origin.confirm()
         return self.variable[region].values
 
 
-class _Retrying:
+class _Origin:
+    """The store or file behind a lazy array."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._process = redacted(name), os.getpid()
+        self._file = Pinned(name) if os.path.isfile(name) else None
+
+    def confirm(self) -> None:
+        if self._file and os.getpid() != self._process:  # there xarray opens it again by name
+            self._file.require_in_place()
+
+
+class _Guarded:
     """Stands in a dask graph for an array that may be indexed in any way."""
 
-    def __init__(self, array: Any, name: str) -> None:
-        self._source, self._name = array, name
+    def __init__(self, array: Any, origin: _Origin) -> None:
+        self._source, self._origin = array, origin
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, len(array.shape)
 
     def __getitem__(self, key: Any) -> np.ndarray:
-        failure = f"Cannot read {self._name}"
-        return retried(lambda: np.asarray(self._source[key]), failure, naming=Exception)
+        def read() -> np.ndarray:
+            self._origin.confirm()
+            return np.asarray(self._source[key])
+
+        return retried(read, f"Cannot read {self._origin.name}", naming=Exception)
 
 
 def stored(x: Any) -> Stored | None:
@@ -70,47 +83,55 @@ def from_dask(x: Any) -> Any:
 
     graph = x.__dask_graph__()
     layers = dict(getattr(graph, "layers", {}))
-    reads = {}  # what each call of `from_array` was given
-    for name, layer in layers.items():
-        if (key := f"original-{name}") in layers:
-            reads[name] = layers[key].get(key)
-        elif getattr(layer, "indices", None) and layer.indices[0][1] is None:  # inline_array=True
-            reads[name] = layer.indices[0][0]
-
     function = getattr(getattr(layers.get(x.name), "task", None), "func", None)
-    alone = set(layers) <= {x.name, f"original-{x.name}"} and function in (getter, getter_nofancy)
-    if alone and (source := stored(reads.get(x.name))) and source.shape == x.shape:
-        return source
+    key = f"original-{x.name}"  # where `from_array` keeps what it was given
+    if set(layers) <= {x.name, key} and function in (getter, getter_nofancy):
+        source = stored(layers[key][key] if key in layers else _inlined(layers[x.name]))
+        if source and source.shape == x.shape:
+            return source
 
-    guards = {name: guard for name, array in reads.items() if (guard := _guard(array))}
-    for name, guard in guards.items():
-        if (key := f"original-{name}") in layers:
-            layers[key] = MaterializedLayer({key: guard}, layers[key].annotations)
-        else:
-            layer = layers[name] = copy.copy(layers[name])
+    changed = {}
+    for name, layer in layers.items():
+        if guard := _guard(_inlined(layer)):
+            changed[name] = layer = copy.copy(layer)
             layer.indices = ((guard, None), *layer.indices[1:])
             vars(layer).pop("_cached_dict", None)
-    if not guards:
+        elif isinstance(layer, MaterializedLayer):
+            originals = (k for k in layer if isinstance(k, str) and k.startswith("original-"))
+            if guards := {k: guard for k in originals if (guard := _guard(layer[k]))}:
+                changed[name] = MaterializedLayer({**layer, **guards}, layer.annotations)
+    if not changed:
         return x
-    return Array(HighLevelGraph(layers, graph.dependencies), x.name, x.chunks, meta=x._meta)
+    guarded = HighLevelGraph(layers | changed, graph.dependencies)
+    return Array(guarded, x.name, x.chunks, meta=x._meta)
+
+
+def _inlined(layer: Any) -> Any:
+    """What `from_array(..., inline_array=True)` was given, if this is its layer."""
+    indices = getattr(layer, "indices", None)
+    return indices[0][0] if indices and indices[0][1] is None else None
 
 
 def _guard(array: Any) -> Any:
+    array = array.value if type(array).__name__ == "DataNode" else array
     if is_from(array, "h5py", "Dataset"):
         return Hdf5Dataset(array) if array.is_virtual or array.external else None
-    found = _rewired(array)
-    return found and _Retrying(*found)
+    array, origin = _rewired(array)
+    return origin and _Guarded(array, origin)
 
 
-def _rewired(x: Any) -> tuple[Any, str] | None:
-    """A copy of xarray's nested wrappers with the Zarr array inside them watched, and its name."""
-    if is_from(x, "zarr", "Array"):
+def _rewired(x: Any) -> tuple[Any, _Origin | None]:
+    """xarray's nested wrappers, copied if there is a Zarr array inside them to watch."""
+    if is_from(x, "zarr", "Array") and type(x.store).__name__ != "MemoryStore":
         zarr = ZarrArray(x)
-        return None if zarr.array is x else (zarr.array, zarr.name)
-    if type(x).__module__.startswith("xarray."):
-        for attribute in ("array", "_array"):
-            if found := _rewired(getattr(x, attribute, None)):
-                wrapper = copy.copy(x)
-                setattr(wrapper, attribute, found[0])
-                return wrapper, found[1]
-    return None
+        return zarr.array, _Origin(zarr.name)
+    if not type(x).__module__.startswith("xarray."):
+        return x, None
+    if isinstance(name := getattr(getattr(x, "datastore", None), "_filename", None), str):
+        return x, _Origin(name)
+    attribute = "array" if hasattr(x, "array") else "_array"
+    inner, origin = _rewired(getattr(x, attribute, None))
+    if inner is not getattr(x, attribute, None):
+        x = copy.copy(x)
+        setattr(x, attribute, inner)
+    return x, origin

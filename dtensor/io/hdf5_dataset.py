@@ -84,10 +84,13 @@ class Hdf5Dataset(Stored):
                     file = h5py.File(where, "r", locking=False)
                 except OSError as error:
                     raise ValueError(f"the file is open for writing. {_ADVICE}") from error
-            dataset = stack.enter_context(file)[self.key]
+            except OSError as error:
+                raise OSError(f"{self.path}: {error}") from error
+            if (dataset := stack.enter_context(file).get(self.key)) is None:
+                raise FileNotFoundError(f"{self.key} is no longer in {self.path}.")
             grown = [n >= m for n, m in zip(dataset.shape, self.shape, strict=True)]
             if dataset.dtype != self.dtype or not all(grown):
-                raise ValueError(f"it has been rewritten, as {dataset.shape} of {dataset.dtype}.")
+                raise ValueError(f"{self.path} has been rewritten with another shape or type.")
             yield dataset
 
     def _route(self) -> str:

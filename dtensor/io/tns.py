@@ -19,6 +19,8 @@ from dtensor.io.extras import require
 
 _BLOCK = 2**20  # characters parsed at a time
 _LARGEST_INDEX = 2**53  # beyond it, an index written as a float is not exact
+# What a spreadsheet writes for a formula that failed would pass for a comment.
+_FAILED_CELL = re.compile(r"^[^#%\n]*(#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!))", re.MULTILINE)
 _TOOLBOX = ("tensor", "sptensor", "ktensor", "ttensor", "matrix")
 
 
@@ -82,9 +84,15 @@ def _header(top: list[tuple[int, str]], path: Path) -> _Header:
         count = first[1:] or third * (len(third) == 1)
         last = 2 if count and len(first) == 1 else 1
         return _Header(top[last][0], shape=tuple(second), entries=count[0] if count else None)
-    sizes_only = len(rows) > 1 and {len(row) for row in rows[1:]} == {len(first) + 1}
-    if sizes_only and len(first) >= 2 and not _ends_in_separator(top[0][1]):
-        return _Header(top[0][0], shape=tuple(first))
+    if len(first) >= 2 and {len(row) for row in rows[1:]} == {len(first) + 1}:
+        number, line = top[0]
+        if not re.fullmatch(
+            r"\d+([ \t,;]|  +)(\d+\1)*\d+ *\n", line
+        ):  # an entry with an empty cell
+            raise ValueError(
+                f"{path}, line {number}: a column is empty or no number: {line[:80]!r}"
+            )
+        return _Header(number, shape=tuple(first))
     return _Header()
 
 
@@ -158,6 +166,9 @@ def _blocks(file: Any, path: Path, header: _Header) -> Iterator[np.ndarray]:
     """Records of `index` and `value`, a block of whole lines at a time."""
     start, order = header.lines + 1, len(header.shape or ())
     while chunk := file.read(_BLOCK) + file.readline():
+        if "#" in chunk and (cell := _FAILED_CELL.search(chunk)):
+            number = start + chunk.count("\n", 0, cell.start())
+            raise ValueError(f"{path}, line {number}: {cell[1]!r} is not a number.")
         lines = chunk.removesuffix("\n").split("\n")
         if first := next(filter(_fields, lines), None):
             order = order or _order(first, f"{path}, line {start + lines.index(first)}")

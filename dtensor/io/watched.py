@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore, ZipStore
 
 from dtensor.io.pinned import Pinned
 from dtensor.urls import redacted
@@ -16,7 +18,7 @@ from dtensor.urls import redacted
 def watched(array: Any) -> Any:
     """The same Zarr array, but raising where Zarr would read a lost store as its fill value."""
     store = array.store
-    if isinstance(store, Watched | MemoryStore) or is_unfinished_zip(store):
+    if isinstance(store, Watched) or is_unfinished_zip(store):
         return array
     guard = Watched(array)
     path = StorePath(guard, "" if guard.folder else array.path)
@@ -64,7 +66,7 @@ class Watched(WrapperStore[Any]):
         if value is None and self.folder:
             self.confirm_absent([key])
         elif value is None:
-            document = await self._store.get(self.document, prototype)
+            document = await _uncached(self._store).get(self.document, prototype)
             self._confirm(None if document is None else document.to_bytes())
         return value
 
@@ -94,3 +96,16 @@ class Watched(WrapperStore[Any]):
         return self.name
 
     __repr__ = __str__
+
+
+def _uncached(store: Any) -> Any:
+    """A cache, as of "simplecache::s3://...", would vouch for a store that is gone."""
+    fs = getattr(store, "fs", None)
+    if not isinstance(cache := getattr(fs, "sync_fs", fs), CachingFileSystem):
+        return store
+    fs = (
+        cache.fs
+        if cache.fs.async_impl and cache.fs.asynchronous
+        else AsyncFileSystemWrapper(cache.fs, asynchronous=True)
+    )
+    return FsspecStore(fs, True, store.path)

@@ -32,6 +32,12 @@ def export(model: Model, path: Path, *, overwrite: bool) -> None:
     path = path.resolve()
     check_writable(path.parent)
     _check_replaceable(path, npy, overwrite)
+    needed = math.prod(model.shape) * model.dtype.itemsize
+    if needed > (free := shutil.disk_usage(next(p for p in path.parents if p.exists())).free):
+        raise OSError(
+            f"The reconstruction needs {format_bytes(needed)}, and the disk has "
+            f"{format_bytes(free)} free."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(
         ".partial", f"{path.name}.", path.parent, ignore_cleanup_errors=True
@@ -77,12 +83,6 @@ def _is_reconstruction(path: Path) -> bool:
 
 
 def _write_npy(model: Model, path: Path) -> None:
-    needed = math.prod(model.shape) * model.dtype.itemsize
-    if needed > (free := shutil.disk_usage(path.parent).free):
-        raise OSError(
-            f"The reconstruction needs {format_bytes(needed)}, and the disk has "
-            f"{format_bytes(free)} free."
-        )
     block = run_shape(model.shape, _BLOCK_BYTES // model.dtype.itemsize)
     header = {"descr": model.dtype.str, "fortran_order": False, "shape": model.shape}
     # Plain writes, because a memory map holds its pages and dies of SIGBUS on a full disk.

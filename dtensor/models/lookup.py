@@ -40,6 +40,8 @@ def positions(known: Any, wanted: Any, dim: Hashable = None) -> Array:
 
 def same(first: Any, second: Any) -> bool:
     """Whether two sequences have the same labels in the same order. They may repeat."""
+    if getattr(first, "nlevels", 0) == 1 and first.equals(second):
+        return True
     first, second = _plain(first), _plain(second)
     if len(first) != len(second) or first.nlevels != second.nlevels:
         return False
