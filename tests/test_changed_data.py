@@ -161,3 +161,19 @@ def test_a_checkpoint_that_an_outage_hid_is_not_overwritten(values, tmp_path, mo
         model = als(values, tmp_path / "c", callback=lambda _: monkeypatch.undo())
     same(als(values, None), model)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+def test_sparse_and_masked_chunks_are_checked(kind, values, tmp_path):
+    def fit(sweeps):
+        x = da.from_array(values * (values > 2), (36, 32, 30))
+        if kind == "sparse":
+            x = x.map_blocks(pytest.importorskip("sparse").COO)
+        return als(da.ma.masked_equal(x, 0) if kind == "masked" else x, tmp_path, max_sweeps=sweeps)
+
+    values[-1, -1, -2:] = 3, 0
+    fit(1)
+    fit(2)
+    values[-1, -1, -2:] = 0, 3
+    with pytest.raises(ValueError, match="values have changed"):
+        fit(3)

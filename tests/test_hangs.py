@@ -8,7 +8,8 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, get_worker
+import zarr
+from distributed import Client, get_task_stream, get_worker
 from numpy.testing import assert_allclose
 
 import dtensor as dt
@@ -70,6 +71,17 @@ def test_annotations_hold_in_every_layer(client):
         with dask.annotate(workers=[address]):
             x = x.map_blocks(check, address, meta=x._meta)
     assert within_a_minute(lambda: error(x + 0)) == pytest.approx(error(VALUES), rel=1e-2)
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_annotations_of_a_plain_read_of_a_store_hold(labelled, client, tmp_path):
+    store = zarr.create_array(tmp_path / "x.zarr", data=VALUES, chunks=(8, 10, 8))
+    for address in client.nthreads():
+        with dask.annotate(workers=address):
+            x = da.from_zarr(store)
+        with get_task_stream() as stream:
+            error(pytest.importorskip("xarray").DataArray(x) if labelled else x)
+        assert {task["worker"] for task in stream.data if "read" in str(task["key"])} == {address}
 
 
 def test_retries_and_priority_are_kept(client, tmp_path):

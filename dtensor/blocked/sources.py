@@ -15,8 +15,8 @@ from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task
 
 from dtensor.blocked.joining import join
-from dtensor.blocked.upstream import Upstream
-from dtensor.io import Stored, as_array
+from dtensor.blocked.upstream import Upstream, annotations_of
+from dtensor.io import Stored, as_array, as_dask
 from dtensor.kernels.products import Array, Box, storage_axes
 from dtensor.kernels.sparse import Entries
 
@@ -267,7 +267,11 @@ def as_source(x: Any, shard_bytes: float = math.inf) -> Source:
     if isinstance(array, np.ndarray):
         return InMemory(array)
     if isinstance(array, Stored):
-        return InStore(array, shard_bytes)
+        lazy = getattr(getattr(x, "variable", x), "_data", x)  # xarray's `data` might read
+        if not (notes := annotations_of(lazy)):
+            return InStore(array, shard_bytes)
+        with dask.annotate(**notes):  # as where only some workers see the store
+            return InGraph(as_dask(array, lazy.chunks))
     if dask.is_dask_collection(array):
         return InGraph(array)
     return SparseInMemory(array)

@@ -12,6 +12,14 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dtensor.io.faults import retried
 
 _PLACEMENT = {"workers", "resources", "executor"}
+_SCHEDULING = {*_PLACEMENT, "allow_other_workers", "retries", "priority"}
+
+
+def annotations_of(x: Any) -> dict[str, Any]:
+    """Those that bear on scheduling, if `x` is a dask array, for the tasks that end its graph."""
+    layer = getattr(getattr(x, "dask", None), "layers", {}).get(getattr(x, "name", None))
+    notes = getattr(layer, "annotations", None) or {}
+    return {name: notes[name] for name in notes.keys() & _SCHEDULING}
 
 
 class Upstream:

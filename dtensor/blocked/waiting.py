@@ -24,13 +24,22 @@ def result(future: Any) -> Any:
             if (waited := time.monotonic() - began) < due:
                 continue
             due = min(1.5 * waited, waited + 30)
-            if reason := client.run_on_scheduler(_obstacle):
+            if reason := _ask(client):
                 message = "dtensor is waiting for workers (%.0f s so far): the cluster at %s %s."
                 _log.warning(message, waited, client.scheduler.address, reason)
                 due = waited + min(max(waited, 30), 600)
     finally:
         fetch.cancel()
     return found[0] if (found := fetch.result()) else future.result()  # which raises its error
+
+
+def _ask(client: Any) -> str | None:
+    try:
+        return client.run_on_scheduler(_obstacle)
+    except OSError:
+        if client.status != "running":
+            raise
+        return "does not answer"
 
 
 def _obstacle(dask_scheduler: Any) -> str | None:
