@@ -163,6 +163,7 @@ def test_a_checkpoint_that_an_outage_hid_is_not_overwritten(values, tmp_path, mo
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.filterwarnings("ignore::dtensor.UnobservedWarning")
 @pytest.mark.parametrize("kind", ["sparse", "masked"])
 def test_sparse_and_masked_chunks_are_checked(kind, values, tmp_path):
     def fit(sweeps):

@@ -126,4 +126,4 @@ def test_a_plan_does_not_list_the_tiles(model, monkeypatch):
     monkeypatch.setattr("dtensor.blocked.tiling.tiles", None)
     x = zarr.create_array({}, shape=(10**5,) * 3, chunks=(100,) * 3, dtype="f4")
     found = plan(x, 10, model=model)
-    assert 1 <= found.tasks * np.prod(found.tile, dtype=float) / 1e15 < 2
+    assert 1 <= found.tasks * np.prod(found.tile, dtype=float) / 1e15 < 8  # uneven in 3 modes
