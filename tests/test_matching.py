@@ -37,6 +37,7 @@ DIFFERENT = {
     "shifted": (TENTHS, TENTHS + 0.01),
     "convention": (np.arange(5) * 72.0, np.arange(5) * 72.0 - 144),
     "seconds": (1.7e9 + np.arange(5) * 1e5, 1.7e9 + np.arange(5) * 1e5 + 1),
+    "collapsed": (2**60 + np.arange(5), np.full(5, 2.0**60)),
     "repeated": (list("abcde"), list("aacde")),
     "naive": (DAYS, DAYS.tz_localize("UTC")),
     "numbers": (DAYS, np.arange(5)),
@@ -80,7 +81,7 @@ def test_the_same_labels_in_another_type_and_order(kind):
 def test_other_labels_are_refused(kind):
     x, other = map(field, DIFFERENT[kind])
     for name, call in calls(x).items():
-        if (name, kind) != ("transform", "repeated"):  # there they are repeated observations
+        if name != "transform" or kind not in ("repeated", "collapsed"):  # it takes replicates
             with pytest.raises(ValueError, match="'lat'"):
                 call(other)
     with pytest.raises(ValueError, match="'lat'"):

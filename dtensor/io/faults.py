@@ -56,7 +56,8 @@ def _may_pass(error: BaseException) -> bool:
         return cause is not None and _home(cause) == "aiohttp" and _may_pass(cause)
     if isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_CODES:
         return False
-    return isinstance(error, OSError) or _of_driver(error)
+    misused = isinstance(error, ValueError) or "Credentials" in type(error).__name__
+    return (isinstance(error, OSError) or _of_driver(error)) and not misused
 
 
 def _home(error: BaseException) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dtensor.io.chunking import chunked
 from dtensor.io.extras import is_from, require
-from dtensor.io.packing import PACKING, RANGES, packing_of
+from dtensor.io.packing import FILLS, PACKING, RANGES, SCALING, packing_of
 from dtensor.io.stored import Stored
 
 # Attributes of the CF conventions that name supporting variables.
@@ -105,10 +105,10 @@ def _decode(xr: Any, name: str, dims: Any, values: Any, attrs: Mapping[str, Any]
     if not hasattr(values, "dask"):
         values = np.asarray(values)
         values = values.astype(object) if values.dtype.kind == "T" else values
-    attrs = {k: v for k, v in attrs.items() if k not in PACKING[:-1] or k in RANGES} | packing_of(
-        {k: v for k, v in attrs.items() if k not in RANGES}, values.dtype, name
-    )
-    attrs.pop("coordinates", None)
+    # A label outside its valid range, as a longitude may be, still names a place.
+    usable = packing_of({k: v for k, v in attrs.items() if k not in RANGES}, values.dtype, name)
+    attrs = {k: v for k, v in attrs.items() if k not in (*SCALING, *FILLS, "coordinates")}
+    attrs |= {k: np.squeeze(v)[()] for k, v in usable.items()}
     alone = xr.Dataset({"labels": (dims, values, attrs)})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)

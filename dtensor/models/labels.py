@@ -133,7 +133,10 @@ def labels_of(x: Any) -> Labels | None:
 def _values(coordinate: "xarray.Variable") -> Array:
     if getattr(coordinate.dtype, "tz", None) is not None:
         return np.array(list(coordinate.data), dtype=object)  # datetime64 would drop the zone
-    return np.array(coordinate.values)
+    values = np.array(coordinate.values)
+    if values.dtype.kind in "OU" and values.size and "://" in str(values.flat[0]):
+        values.flat[:] = _without_credentials(values.ravel().tolist())  # as of stacked files
+    return values
 
 
 def _without_credentials(value: Any) -> Any:

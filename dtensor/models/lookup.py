@@ -51,6 +51,8 @@ def same(first: Any, second: Any) -> bool:
         )
         return first.names == second.names and all(same(*pair) for pair in pairs)
     a, b = _comparable(first, second)
+    if len({labels.nunique() for labels in (first, second, a, b)}) > 1:
+        return False  # one type cannot tell them apart
     if a.equals(b):
         return a.isna().sum() == first.isna().sum() == second.isna().sum()
     if not _may_round(a, b):
