@@ -24,6 +24,7 @@ SAME = {
     "widened": (TENTHS.astype("f4").astype("f8"), TENTHS),
     "linspace": (TENTHS, np.array([0, 0.1, 0.2, 0.3, 0.4])),
     "integers": (np.arange(5), np.arange(5.0).astype(">f4")),
+    "big-endian": (np.arange(5).astype(">i4"), np.arange(5)),
     "digits": (np.arange(5), list("01234")),
     "bytes": (list("abcde"), np.array(list("abcde"), "S")),
     "categories": (list("abcde"), pd.Categorical(list("abcde"), list("edcba"))),

@@ -9,7 +9,7 @@ import numpy as np
 
 from dtensor.io.extras import is_from, require
 from dtensor.kernels.products import Array
-from dtensor.models.lookup import positions
+from dtensor.models.lookup import is_distinct, positions
 from dtensor.urls import is_signed, redacted
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Labels:
             if rows.size and rows.dtype.kind not in "iu":
                 raise ValueError(f"{self.dims[mode]!r} has no labels, so it needs integers.")
             return np.where((rows >= 0) & (rows < size), rows.astype(np.intp), -1)
-        if not index.is_unique:
+        if not is_distinct(index):
             raise ValueError(f"The labels of {self.dims[mode]!r} repeat, so they name no place.")
         return positions(index, wanted, self.dims[mode])
 

@@ -40,7 +40,7 @@ def positions(known: Any, wanted: Any, dim: Hashable = None) -> Array:
 
 def same(first: Any, second: Any) -> bool:
     """Whether two sequences have the same labels in the same order. They may repeat."""
-    if getattr(first, "nlevels", 0) == 1 and first.equals(second):
+    if getattr(first, "nlevels", 0) == 1 and first.dtype == second.dtype and first.equals(second):
         return True
     first, second = _plain(first), _plain(second)
     if len(first) != len(second) or first.nlevels != second.nlevels:
@@ -59,6 +59,10 @@ def same(first: Any, second: Any) -> bool:
         return False
     a, b = np.asarray(a, float), np.asarray(b, float)
     return bool(np.all(_close(a, b, a) | (np.isnan(a) & np.isnan(b))))
+
+
+def is_distinct(labels: Any) -> bool:
+    return _plain(labels).is_unique
 
 
 def concatenated(old: Array, new: Array, axis: int, name: Hashable) -> Array:
@@ -84,6 +88,8 @@ def _plain(labels: Any) -> Any:
     """As a pandas index of text, numbers, times or tuples, without categories or nullable types."""
     import pandas
 
+    if not getattr(getattr(labels, "dtype", None), "isnative", True):
+        labels = np.asarray(labels)  # pandas cannot look up numbers in the other byte order
     if not isinstance(labels, pandas.Index):
         values = labels if hasattr(labels, "dtype") else list(labels)
         if isinstance(values, np.ndarray) and values.dtype.kind in "iuf":

@@ -11,7 +11,7 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array
 from dtensor.models.indexing import take
 from dtensor.models.labels import Labels, is_labelled, labels_of
-from dtensor.models.lookup import concatenated, positions, same
+from dtensor.models.lookup import concatenated, is_distinct, positions, same
 
 _BY_POSITION = "To pair them by position, pass plain arrays: x.data, or tuple(model)."
 
@@ -52,7 +52,7 @@ def matching_rows(
         if (keys := _keys(ours, theirs, mode)) is None:
             bare.add(dim)
         elif not same(*keys):
-            if not keys[0].is_unique:
+            if not is_distinct(keys[0]):
                 raise ValueError(
                     f"The coordinate {dim!r} differs from the model's, whose labels repeat and so "
                     f"name no place. {_BY_POSITION}"
