@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dtensor.api import tucker as tucker
     from dtensor.checkpoints import CheckpointWarning as CheckpointWarning
     from dtensor.fitting import ConvergenceWarning as ConvergenceWarning
+    from dtensor.fitting import OverfitWarning as OverfitWarning
     from dtensor.fitting import UnobservedWarning as UnobservedWarning
     from dtensor.interrupts import Interrupted as Interrupted
     from dtensor.io import from_frame as from_frame
@@ -24,16 +25,23 @@ if TYPE_CHECKING:
     from dtensor.models import Report as Report
     from dtensor.models import TuckerModel as TuckerModel
     from dtensor.models import load as load
+    from dtensor.objectives.constraints import Constraint as Constraint
+    from dtensor.objectives.losses import Loss as Loss
     from dtensor.online import OnlineTucker as OnlineTucker
     from dtensor.planning import Plan as Plan
     from dtensor.planning import plan as plan
     from dtensor.solvers.cp.mwu import MWU as MWU
     from dtensor.solvers.cp.sketched import SketchedALS as SketchedALS
+    from dtensor.solvers.methods import Method as Method
     from dtensor.solvers.tucker.singleshot import Singleshot as Singleshot
 
 # Names load on first use, so that `dtensor --help` does not wait for Dask.
 _HOMES = {
     "CPModel": "models",
+    "Constraint": "objectives.constraints",
+    "Loss": "objectives.losses",
+    "Method": "solvers.methods",
+    "OverfitWarning": "fitting",
     "CheckpointWarning": "checkpoints",
     "ConvergenceWarning": "fitting",
     "DegeneracyWarning": "api",

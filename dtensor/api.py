@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from dtensor import options
 from dtensor.fitting import ConvergenceWarning, Fit
 from dtensor.models import CPModel, TuckerModel
+from dtensor.objectives.constraints import Constraint
+from dtensor.objectives.losses import Loss
 from dtensor.problems import cp_problem, tucker_problem
-from dtensor.solvers.cp.choice import CP_METHODS, cp_solver
 from dtensor.solvers.cp.degeneracy import cancelling
-from dtensor.solvers.tucker.choice import TUCKER_METHODS, tucker_solver
 
 
 class DegeneracyWarning(UserWarning):
@@ -24,6 +26,7 @@ def tucker(
     *,
     max_error: float | None = None,
     method: Any = "auto",
+    loss: str | Loss = "squared",
     nonnegative: Any = False,
     ridge: float | None = None,
     center: Any = None,
@@ -33,7 +36,7 @@ def tucker(
     max_sweeps: int | None = None,
     max_passes: float | None = None,
     memory: int | str | None = None,
-    seed: int = 0,
+    seed: int | np.random.Generator | None = 0,
     progress: bool | None = None,
     callback: Callable[[TuckerModel], Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -53,6 +56,8 @@ def tucker(
         Instead of `rank`: a guaranteed bound on ‖X − model‖ / ‖X‖, met by as small a model as
         can be found.
     method : {"auto", "hosvd", "hooi", "one-pass", "singleshot", "singleshot-inexact"} or Singleshot
+        Or a `Method` of your own.
+    loss : "squared" or Loss
     nonnegative : bool or modes
         Keep all factors and the core non-negative, or only the factors of some modes. Here and
         below, modes are numbers or dimension names.
@@ -71,7 +76,8 @@ def tucker(
         Read no more than this many times the data's size.
     memory : int or str, optional
         A budget for working memory, such as ``"4GB"``. On a cluster, it holds for each process.
-    seed : int
+    seed : int, numpy.random.Generator or None
+        `None` gives other draws each time.
     progress : bool, optional
         By default a bar shows in a terminal or a notebook.
     callback : callable, optional
@@ -92,13 +98,12 @@ def tucker(
     >>> core.shape
     (4, 3, 2)
     """
-    name, settings = options.method(method, TUCKER_METHODS)
     controls = options.Controls(
         center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
     )
-    fit = Fit(x, "tucker", name, controls)
-    problem = tucker_problem(fit, rank, max_error, init, nonnegative, ridge)
-    model = fit.run(tucker_solver, problem, settings)
+    fit = Fit(x, "tucker", method, controls)
+    problem = tucker_problem(fit, rank, max_error, init, nonnegative, ridge, loss)
+    model = fit.run(problem)
     if problem.max_error is not None:
         _check_bound_met(model, problem.max_error)
     return model
@@ -109,10 +114,12 @@ def cp(
     rank: int,
     *,
     method: Any = "auto",
+    loss: str | Loss = "squared",
     nonnegative: Any = False,
     ridge: float | None = None,
     l1: float | Mapping[Any, float] = 0.0,
     fixed: Any = None,
+    constraints: Mapping[Any, str | Constraint] | None = None,
     starts: int | None = None,
     center: Any = None,
     scale: Any = None,
@@ -121,7 +128,7 @@ def cp(
     max_sweeps: int | None = None,
     max_passes: float | None = None,
     memory: int | str | None = None,
-    seed: int = 0,
+    seed: int | np.random.Generator | None = 0,
     progress: bool | None = None,
     callback: Callable[[CPModel], Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -136,17 +143,18 @@ def cp(
     nonnegative : bool or modes
         Keep all factors non-negative, or those of some modes.
     ridge : float, optional
-        A penalty on the factors' squared norms. By default there is none, except that a tensor
-        with gaps gets a light one that follows the noise.
+        A penalty on the factors' squared norms. By default there is none, but the fit holds
+        back rows that were seen rarely, and components that cancel; 0 turns both off.
     l1 : float or mapping from modes
         A penalty on the 1-norms of the factors, each with the weights multiplied in.
     fixed : mapping from modes to factors, or modes of `init`
-        Factors to keep, up to the scale, sign and order of their columns.
+        Factors to keep, up to the scale of their columns. Components stay in the order given.
+    constraints : mapping from modes to "nonnegative" or Constraint
     starts : int, optional
-        How many starts to try, keeping the best. By default "auto" tries up to four on a
-        compressed copy, which costs no reads, and other methods try one.
+        How many starts to try, keeping the best. By default "auto" goes on until it has found
+        the best twice, and other methods try one. `report.starts` lists them.
     init : model, (weights, factors) or list of factors, optional
-    center, scale, tol, max_sweeps, max_passes, memory, seed, progress, callback, checkpoint
+    loss, center, scale, tol, max_sweeps, max_passes, memory, seed, progress, callback, checkpoint
         As for `tucker`.
 
     Examples
@@ -156,13 +164,12 @@ def cp(
     >>> round(dt.cp(x, 3).error, 2)
     0.1
     """
-    name, settings = options.method(method, CP_METHODS)
     controls = options.Controls(
         center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
     )
-    fit = Fit(x, "cp", name, controls)
-    problem = cp_problem(fit, rank, starts, init, nonnegative, ridge, l1, fixed)
-    model = fit.run(cp_solver, problem, settings)
+    fit = Fit(x, "cp", method, controls)
+    problem = cp_problem(fit, rank, starts, init, nonnegative, ridge, l1, fixed, constraints, loss)
+    model = fit.run(problem)
     if components := cancelling(model.form):
         warnings.warn(
             f"Components {components} have grown large and cancel each other, so they have no "

@@ -4,25 +4,25 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from dtensor import coverage, options
-from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, as_blocked, serial_blas
+from dtensor import options
+from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, as_blocked, coverage, serial_blas
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sizing import require_chunk
 from dtensor.interrupts import interruptible
 from dtensor.io import opened
-from dtensor.kernels.products import Array
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Preprocessing, Report, from_form, labels_of
 from dtensor.models.misfit import relative, squared_errors
+from dtensor.objectives.penalties import Penalties
 from dtensor.preprocessing import prepare
 from dtensor.progress import Progress, sweeps_left, watching
-from dtensor.solvers.driver import Run, Solver, State, iterate
-from dtensor.solvers.support import refusal
+from dtensor.solvers import methods
+from dtensor.solvers.decisions import decide, noting
+from dtensor.solvers.driver import Run, Solver, State, iterate, scored
 from dtensor.solvers.tucker.truncation import core_shape
 
 if TYPE_CHECKING:
@@ -40,12 +40,18 @@ class UnobservedWarning(UserWarning):
     """Some slices or fibres had no observation, so the model gives NaN there."""
 
 
+class OverfitWarning(UserWarning):
+    """A model is larger than its data, or predicts held-out entries no better than their mean."""
+
+
 class Fit:
     """One call of `tucker` or `cp`."""
 
-    def __init__(self, x: Any, kind: str, method: str, controls: options.Controls) -> None:
+    def __init__(self, x: Any, kind: str, method: Any, controls: options.Controls) -> None:
         self.began = time.perf_counter()
-        self.kind, self.method, self.controls = kind, method, controls
+        self.kind, self.method, self.controls = kind, methods.find(kind, method), controls
+        self.seed = options.seed(controls.seed)
+        self.decisions: list[str] = []
         x = opened(x)
         meter = Meter(controls.max_passes or math.inf)
         self.tensor = as_blocked(x, options.memory_bytes(controls.memory), meter)
@@ -58,7 +64,6 @@ class Fit:
         self.preprocessing: Preprocessing | None = None
         self.norm: float | None = None
         """Of the data before it was centred or scaled."""
-        self.unobserved: tuple[Array, ...] = ()
         self.checkpoint: Checkpoint | None = None
         self.progress: Progress | None = None
         self._best: tuple[Solver, State, Run] | None = None
@@ -75,64 +80,74 @@ class Fit:
             "scale": self.scale,
         }
         self.needs |= {name for name, value in known.items() if value}
-        if reason := refusal(self.kind, self.method, self.needs):
+        if reason := methods.refusal(self.kind, self.method, self.needs):
             raise ValueError(reason)
 
-    def run(self, choose: Callable[..., Solver], problem: Any, settings: Any) -> Any:
-        """Fit the model, with the solver that `choose` gives for the problem and the settings."""
+    def run(self, problem: Any) -> Any:
         controls, tensor = self.controls, self.tensor
         self.problem = problem
-        with interruptible(self._best_model), ExitStack() as stack:
+        with interruptible(self._best_model), noting(self.decisions), ExitStack() as stack:
             if _algebra(problem, tensor.shape) <= _SERIAL_ALGEBRA:  # else only passes limit BLAS
                 stack.enter_context(serial_blas())
             if not tensor.source.local:
                 require_chunk(tensor.source, tensor.budget, Scheduler(tensor.source))
             if controls.checkpoint is not None:
-                self.checkpoint = stack.enter_context(
-                    self._checkpoint(controls.checkpoint, settings)
-                )
+                self.checkpoint = stack.enter_context(self._checkpoint(controls.checkpoint))
                 self.began -= self.checkpoint.seconds
             quick = tensor.source.local or tensor.is_small
             self.progress = stack.enter_context(
                 watching(tensor.meter, self.kind, controls.progress, quick)
             )
             try:
-                model = self._fit(lambda tensor: choose(tensor, problem, self.method, settings))
+                model = self._fit()
             except OutOfPasses:
                 raise ValueError(
-                    f"max_passes={controls.max_passes:g} ran out before method={self.method!r} "
-                    "had a model. Allow more passes."
+                    f"max_passes={controls.max_passes:g} ran out before "
+                    f"method={self.method.name!r} had a model. Allow more passes."
                 ) from None
         self._warn(model)
         return model
 
-    def _checkpoint(self, path: str | os.PathLike[str], settings: Any) -> "Checkpoint":
+    def _checkpoint(self, path: str | os.PathLike[str]) -> "Checkpoint":
         from dtensor.checkpoints import Checkpoint
 
         # max_sweeps and max_passes are left out, so that a rerun may raise them.
-        own = {name: getattr(self.controls, name) for name in ("tol", "seed")}
+        own = {"tol": self.controls.tol, "nonnegative": self.problem.nonnegative}
+        settings = self.method if is_dataclass(self.method) else None
+        problem = (
+            self.problem if self.controls.seed is not None else replace(self.problem, seed=None)
+        )
         own |= {"memory": options.memory_bytes(self.controls.memory), "model": self.kind}
-        own |= {"method": self.method, "center": self.center, "scale": self.scale}
-        return Checkpoint(path, self.tensor, own | {"problem": self.problem, "settings": settings})
+        own |= {"method": self.method.name, "center": self.center, "scale": self.scale}
+        return Checkpoint(path, self.tensor, own | {"problem": problem, "settings": settings})
 
-    def _fit(self, choose: Callable[[BlockedTensor], Solver]) -> Any:
+    def _fit(self) -> Any:
         checkpoint = self.checkpoint
         saved = checkpoint.sweep if checkpoint else None
         tensor = self._prepared(saved)
 
+        def choose(start: Any = None) -> Solver:
+            if tensor.has_gaps:
+                coverage.survey(tensor)
+            problem = self.problem if start is None else self.problem.starting_from(start)
+            return self.method.solver(tensor, problem)
+
         def solve() -> Any:
             nonlocal saved
-            self._best = None
+            self._best, self.decisions[:] = None, []
             if checkpoint and saved:
-                self.unobserved, saved = saved["unobserved"], None
+                saved = None
                 return self._solve(*checkpoint.resume(tensor, choose))
-            self._survey(tensor)
+            if self.method.name == "auto":
+                tensor.load()
+            if tensor.is_loaded:
+                decide("The tensor is small, so it is read once and kept.")
             return self._solve(
-                *checkpoint.start(tensor, choose) if checkpoint else (choose(tensor), Run())
+                *checkpoint.start(tensor, choose) if checkpoint else (choose(), Run())
             )
 
         def check(gap: GapFound) -> None:
-            if reason := refusal(self.kind, self.method, self.needs | {"gaps"}):
+            if reason := methods.refusal(self.kind, self.method, self.needs | {"gaps"}):
                 raise ValueError(f"{gap} {reason}") from None
 
         return tensor.attempt(solve, check)
@@ -156,23 +171,18 @@ class Fit:
         if not 0 < (self.controls.tol or 0) < _SINGLE_TOL:
             tensor.allow_single()
 
-    def _survey(self, tensor: BlockedTensor) -> None:
-        if tensor.has_gaps:
-            if not tensor.energy and not tensor.count:
-                raise ValueError("The tensor has no observed entries: all are NaN or masked.")
-            self.unobserved = coverage.unobserved(tensor)
-        elif self.method == "auto" and tensor.is_small:
-            tensor.load()
-
     def _solve(self, solver: Solver, run: Run) -> Any:
         controls, meter, checkpoint = self.controls, self.tensor.meter, self.checkpoint
         if controls.tol is not None:
             solver.tol = controls.tol
         solver.max_sweeps = controls.max_sweeps or solver.max_sweeps
+        self.decisions[:] = run.decisions or self.decisions
+        run.decisions = self.decisions
         if run.state is not None:
             self._best = solver, run.state, run
-            if run.stop_reason != "converged":
-                run.stop_reason = "max_sweeps" if len(run.history) >= solver.max_sweeps else None
+        if run.stop_reason != "converged":
+            ended = run.state is not None and len(run.history) >= solver.max_sweeps
+            run.stop_reason = "max_sweeps" if ended else None
 
         def after_sweep(run: Run) -> bool:
             state, sweeps = run.state, len(run.history)
@@ -180,24 +190,33 @@ class Fit:
             if self._best is None or state.error <= self._best[1].error:
                 self._best = solver, state, run
             if checkpoint is not None:
-                found = {name: vars(self)[name] for name in ("preprocessing", "norm", "unobserved")}
+                found = {name: vars(self)[name] for name in ("preprocessing", "norm")}
                 checkpoint.keep(solver, run, raw_gaps=self.tensor.has_gaps, **found)
             if self.progress is not None:
                 most = min(solver.max_sweeps / sweeps, meter.limit / (meter.passes or 1)) - 1
                 left = sweeps_left(run.history, solver.tol, round(most * sweeps))
-                self.progress.swept(sweeps, state.error, meter.passes, left)
+                self.progress.swept(sweeps, state.error, meter.passes, left, self._error_name())
             if controls.callback is None:
                 return False
-            return bool(controls.callback(self._model(solver, state, run)))
+            # The default methods always give a callback the error that the result would have.
+            state = scored(solver.tensor, state) if self.method.name == "auto" else state
+            model = self._model(solver, state, run)
+            if self.preprocessing is not None and state.exact and meter.allows(bool(self.scale)):
+                self._in_own_units(model, solver.tensor, state)
+            return bool(controls.callback(model))
 
         state = iterate(solver, solver.tol, solver.max_sweeps, run, after_sweep)
-        model = self._model(solver, state, run)
+        model, self.observations = self._model(solver, state, run), solver.tensor.count
         if self.preprocessing is not None:
             meter.limit += 1
             self._in_own_units(model, solver.tensor, state)
         if checkpoint is not None:
             checkpoint.confirm(solver.tensor)
         return model
+
+    def _error_name(self) -> str:
+        done = ["centred"] * bool(self.center) + ["scaled"] * bool(self.scale)
+        return f"error of the {' and '.join(done)} data" if done else "error"
 
     def _in_own_units(self, model: Any, fitted: BlockedTensor, state: State) -> None:
         """Give a model of the centred and scaled tensor its error on the data as it came."""
@@ -220,8 +239,18 @@ class Fit:
         names = dict.fromkeys(name for record in run.records for name in record)
         exact = state.exact and self.preprocessing is None
         energy = solver.tensor.known_energy if solver.projects or solver.tensor.has_gaps else None
+        tensor, unit = solver.tensor, solver.tensor.scale
+        objective = state.objective
+        if objective is None and tensor.known_energy is not None:
+            objective = state.error**2 * tensor.known_energy
+        objective = objective / unit / unit if objective is not None and state.exact else None
+        starts = [(each / unit / unit, match) for each, match in run.starts]
+        if starts and objective is not None:  # the best has gone on since they were compared
+            best = min(starts)[0]
+            starts = [(objective if each <= best * (1 + 1e-6) else each, m) for each, m in starts]
+        penalties = getattr(self.problem, "penalties", Penalties())
         report = Report(
-            method=self.method,
+            method=self.method.name,
             stop_reason=run.stop_reason or "running",
             history=tuple(run.history),
             passes=round(self.tensor.meter.passes, 9),
@@ -230,6 +259,9 @@ class Fit:
             norm=None if energy is None else math.sqrt(energy) / solver.tensor.scale,
             projection=solver.projects and state.exact,
             details={name: tuple(record.get(name) for record in run.records) for name in names},
+            objective=objective,
+            starts=tuple(starts),  # type: ignore[arg-type]
+            decisions=tuple(run.decisions),
         )
         return from_form(
             state.form.times(1 / solver.tensor.scale),
@@ -239,8 +271,10 @@ class Fit:
             labels=self.labels,
             orthonormal=solver.orthonormal,
             preprocessing=self.preprocessing,
-            unobserved=self.unobserved,
+            unobserved=tensor.gaps.unobserved if tensor.gaps else (),
             nonnegative=self.problem.nonnegative,
+            signed={*penalties.constraints, *penalties.fixed},
+            ordered=not penalties.fixed,
         )
 
     def _warn(self, model: Any) -> None:
@@ -251,9 +285,24 @@ class Fit:
                 ConvergenceWarning,
                 stacklevel=4,
             )
-        if self.unobserved:
+        if model.unobserved:
             warnings.warn(
-                coverage.message(self.unobserved, self.dims), UnobservedWarning, stacklevel=4
+                coverage.message(model.unobserved, self.dims), UnobservedWarning, stacklevel=4
+            )
+        ratio, count = model.report.details.get("held_out_over_mean", [0])[0], self.observations
+        if ratio and ratio >= 1:
+            warnings.warn(
+                f"The model predicts held-out entries no better than their mean: its error on them "
+                f"is {ratio:.2f} times the mean's. Do not trust its fills; try a lower rank.",
+                OverfitWarning,
+                stacklevel=4,
+            )
+        elif model.size > count:
+            warnings.warn(
+                f"The model has {model.size:,} numbers, and the data only {count:,}. It compresses "
+                "nothing, and its components may mean nothing. Lower the rank.",
+                OverfitWarning,
+                stacklevel=4,
             )
 
 

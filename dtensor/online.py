@@ -90,16 +90,22 @@ class OnlineTucker:
         spare: int | None = None,
         tol: float = 3e-3,
         memory: int | str | None = None,
-        seed: int = 0,
+        seed: int | np.random.Generator | None = 0,
         progress: bool | None = None,
     ) -> None:
-        _, self._settings = options.method(method, {"auto": None, "singleshot": Singleshot()})
+        if not isinstance(method, Singleshot):
+            options.choice(method, "method", ("auto", "singleshot"))
+        self._settings = (
+            {"auto": None, "singleshot": Singleshot()}[method]
+            if isinstance(method, str)
+            else method
+        )
         if self._settings is not None and self._settings.fraction < 1:
             raise ValueError("A stream reads all of each new block, so fraction must be 1.")
         _check_rank(rank)
         self._rank, self._nonnegative, self._progress = rank, nonnegative, progress
         self._spare = None if spare is None else options.integer(spare, "spare", 0)
-        self._memory, self._seed = options.memory_bytes(memory), options.integer(seed, "seed", 0)
+        self._memory, self._seed = options.memory_bytes(memory), options.seed(seed)
         self._tol = options.number(tol, "tol")
         self._past: _Past | None = None
         self._model: TuckerModel | None = None

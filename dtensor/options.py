@@ -25,14 +25,13 @@ class Controls:
     tol: float | None
     max_sweeps: int | None
     max_passes: float | None
-    seed: int
+    seed: int | np.random.Generator | None
     memory: int | str | None
     progress: bool | None
     callback: Callable[[Any], Any] | None
     checkpoint: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        integer(self.seed, "seed", 0)
         if self.tol is not None:
             number(self.tol, "tol")
         if self.max_sweeps is not None:
@@ -84,13 +83,21 @@ def memory_bytes(memory: Any) -> int | None:
     return nbytes
 
 
-def method(value: Any, methods: Mapping[str, Any]) -> tuple[str, Any]:
-    """The name and the settings, if it has any, of a method given by either."""
-    if isinstance(value, str) and value in methods:
-        return value, methods[value]
-    if value is not None and type(value) in map(type, methods.values()):
-        return value.name, value
-    raise ValueError(f"method must be one of {', '.join(map(repr, methods))}, not {value!r}.")
+def seed(value: Any) -> int:
+    """An integer as it is. `None` gives a fresh one, and a NumPy generator its next."""
+    if value is None or isinstance(value, np.random.Generator):
+        return int(np.random.default_rng(value).integers(2**32))
+    return integer(value, "seed", 0)
+
+
+def named(value: Any, name: str, known: Mapping[str, Any], kind: type) -> Any:
+    """A loss or a constraint, given as one or by its name."""
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, str) and value in known:
+        return known[value]
+    names = ", ".join(map(repr, known))
+    raise ValueError(f"{name} must be {names} or a dt.{kind.__name__}, not {value!r}.")
 
 
 def modes(value: Any, name: str, ndim: int, dims: Sequence[Any] | None) -> tuple[int, ...]:

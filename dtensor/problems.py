@@ -11,20 +11,29 @@ from dtensor.blocked import BlockedTensor
 from dtensor.fitting import Fit
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
+from dtensor.models.matching import matched_factor, matched_model
+from dtensor.objectives.constraints import CONSTRAINTS, Constraint, NonNegative
+from dtensor.objectives.losses import LOSSES, Loss, Squared
+from dtensor.objectives.penalties import Penalties
 from dtensor.solvers.cp.als import normalized
-from dtensor.solvers.cp.penalties import Penalties
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.bounded import FIRST_RANK
 from dtensor.solvers.tucker.truncation import core_shape
 
+_HIGHEST_RANK = 256  # above the tensor's own; steps take the cube of the rank, whatever the data
+
 
 def tucker_problem(
-    fit: Fit, rank: Any, max_error: Any, init: Any, nonnegative: Any, ridge: Any
+    fit: Fit, rank: Any, max_error: Any, init: Any, nonnegative: Any, ridge: Any, loss: Any
 ) -> TuckerProblem:
     if (rank is None) == (max_error is None):
         raise TypeError("Give either rank or max_error, and not both.")
     tensor = fit.tensor
-    core, factors = (None, None) if init is None else options.initial(init, tensor.shape)
+    core, factors = (
+        (None, None)
+        if init is None
+        else options.initial(matched_model(init, fit.labels), tensor.shape)
+    )
     if max_error is None:
         ranks = options.tucker_ranks(rank, tensor.shape, fit.dims)
         _require_model(tensor, core_shape(ranks, tensor.shape), ranks)
@@ -34,29 +43,74 @@ def tucker_problem(
         max_error = _check_bound(max_error, tensor)
         first = FIRST_RANK if factors is None else [f if f is None else f.shape[1] for f in factors]
         ranks = options.tucker_ranks(first, tensor.shape, fit.dims)
-    positive = fit.modes(nonnegative, "nonnegative")
+    if core is not None and core.shape != (needed := tuple(core_shape(ranks, tensor.shape))):
+        raise ValueError(f"The core of init has shape {core.shape}, but needs {needed}.")
+    positive, loss = fit.modes(nonnegative, "nonnegative"), _loss(loss)
     ridge = None if ridge is None else options.number(ridge, "ridge")
-    fit.require(nonnegative=positive, max_error=max_error, init=factors, ridge=ridge)
-    return TuckerProblem(ranks, fit.controls.seed, max_error, factors, core, positive, ridge)
+    fit.require(nonnegative=positive, max_error=max_error, init=factors, ridge=ridge, loss=loss)
+    return TuckerProblem(ranks, fit.seed, max_error, factors, core, positive, ridge, loss)
 
 
 def cp_problem(
-    fit: Fit, rank: Any, starts: Any, init: Any, nonnegative: Any, ridge: Any, l1: Any, fixed: Any
+    fit: Fit,
+    rank: Any,
+    starts: Any,
+    init: Any,
+    nonnegative: Any,
+    ridge: Any,
+    l1: Any,
+    fixed: Any,
+    constraints: Any,
+    loss: Any,
 ) -> CpProblem:
     rank = options.integer(rank, "rank")
     starts = None if starts is None else options.integer(starts, "starts")
     tensor = fit.tensor
-    _require_model(tensor, [tensor.ndim, rank, rank], [rank] * tensor.ndim)
-    start = None if init is None else _cp_start(init, tensor.shape, rank)
+    _require_model(tensor, [tensor.ndim, tensor.ndim, rank, rank], [rank] * tensor.ndim)
+    if rank > max(enough := tensor.size // max(tensor.shape), _HIGHEST_RANK):
+        raise ValueError(
+            f"rank={rank:,} is more than any tensor of shape {tensor.shape} has: {enough:,} "
+            "components fit it exactly. Lower the rank."
+        )
+    start = None if init is None else _cp_start(matched_model(init, fit.labels), tensor.shape, rank)
     given = _fixed_factors(fixed, start, fit, rank)
+    positive, loss = fit.modes(nonnegative, "nonnegative"), _loss(loss)
     penalties = Penalties(
-        nonnegative=tuple(m for m in fit.modes(nonnegative, "nonnegative") if m not in given),
-        fixed=tuple(given),
-        ridge=None if ridge is None else options.number(ridge, "ridge"),
-        l1=_per_mode(l1, "l1", fit),
+        {m: c for m, c in _constraints(constraints, positive, fit).items() if m not in given},
+        given,
+        None if ridge is None else options.number(ridge, "ridge"),
+        _per_mode(l1, "l1", fit),
+        0.0 if ridge is not None else _shrinkage(init),
     )
-    fit.require(nonnegative=penalties.nonnegative, fixed=given, ridge=ridge, l1=any(penalties.l1))
-    return CpProblem(rank, fit.controls.seed, starts, start, penalties, given)
+    fit.require(nonnegative=penalties.nonnegative, constraints=constraints, fixed=given)
+    fit.require(ridge=ridge, l1=any(penalties.l1), init=start, loss=loss)
+    return CpProblem(rank, fit.seed, starts, start, penalties, loss)
+
+
+def _shrinkage(init: Any) -> float:
+    """A fit that carries on from a model keeps what held its components back."""
+    details = getattr(getattr(init, "report", None), "details", {})
+    return details.get("shrinkage", [None])[-1] or 0.0
+
+
+def _loss(value: Any) -> Loss | None:
+    loss = options.named(value, "loss", LOSSES, Loss)
+    return None if type(loss) is Squared else loss
+
+
+def _constraints(value: Any, nonnegative: Sequence[int], fit: Fit) -> dict[int, Constraint]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"constraints must map modes to constraints, not be {value!r}.")
+    found: dict[int, Constraint] = dict.fromkeys(nonnegative, NonNegative())
+    for key, each in (value or {}).items():
+        constraint = options.named(each, "Each constraint", CONSTRAINTS, Constraint)
+        for mode in fit.modes(key, "constraints"):
+            if found.setdefault(mode, constraint) != constraint:
+                raise ValueError(
+                    f"There are two constraints on {options.mode_name(mode, fit.dims)}: "
+                    f"{found[mode]} and {constraint}. Give one that projects onto both."
+                )
+    return found
 
 
 def _require_model(tensor: BlockedTensor, core: Sequence[int], ranks: Sequence[int | None]) -> None:
@@ -101,7 +155,11 @@ def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> di
     """From a mapping of modes to factors, or from modes whose factors `init` holds."""
     shape = fit.tensor.shape
     if isinstance(fixed, Mapping):
-        given = {mode: f for key, f in fixed.items() for mode in fit.modes(key, "fixed")}
+        given = {
+            mode: matched_factor(f, fit.labels, mode)
+            for key, f in fixed.items()
+            for mode in fit.modes(key, "fixed")
+        }
     elif (modes := fit.modes(fixed, "fixed")) and start is None:
         raise ValueError("fixed names modes, so it needs init. Or map each mode to its factor.")
     else:

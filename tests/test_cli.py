@@ -14,8 +14,7 @@ from numpy.testing import assert_allclose
 import dtensor as dt
 from dtensor.cli import main
 from dtensor.models import export
-from dtensor.solvers.cp.choice import CP_METHODS
-from dtensor.solvers.tucker.choice import TUCKER_METHODS
+from dtensor.solvers.methods import named
 
 
 def planted(shape=(12, 10, 8)):
@@ -190,7 +189,7 @@ def test_fit_refuses_a_rank_above_the_size(capsys, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("command", "methods"), [("tucker", TUCKER_METHODS), ("cp", CP_METHODS)])
+@pytest.mark.parametrize(("command", "methods"), [("tucker", named("tucker")), ("cp", named("cp"))])
 def test_help_names_every_method(command, methods, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     with pytest.raises(SystemExit):

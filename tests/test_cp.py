@@ -50,7 +50,8 @@ def test_gauss_newton_step_solves_the_damped_normal_equations():
         normal + 0.1 * np.diag(normal.diagonal()), jacobian.T @ residual.ravel()
     )
     descent = [oracles.mttkrp(residual, factors, [mode]) for mode in range(3)]
-    steps, promise = damped_step(factors, descent, 0.1)
+    stacks = ([a[None] for a in arrays] for arrays in (factors, descent))
+    steps, promise = damped_step(*stacks, np.array([0.1]))
     step = np.concatenate([s.ravel() for s in steps])
     assert np.linalg.norm(step - exact) < 0.05 * np.linalg.norm(exact)
     assert_allclose(
@@ -112,7 +113,7 @@ def test_compression_is_skipped_where_the_core_would_not_fit():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_more_starts_are_never_worse(method):
     x = np.random.default_rng(0).normal(size=(8, 7, 6))
-    errors = [dt.cp(x, 4, method=method, starts=n, tol=1e-7).error for n in (1, 6)]
+    errors = [dt.cp(x, 4, method=method, starts=n, tol=1e-7, ridge=0).error for n in (1, 6)]
     assert errors[1] <= errors[0] * (1 + 1e-4)
 
 

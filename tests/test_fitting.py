@@ -38,7 +38,7 @@ def x():
         ({"rank": 2, "max_passes": 0.5}, ValueError, "max_passes"),
         ({"rank": 2, "memory": "lots"}, ValueError, "memory"),
         ({"rank": 2, "memory": 4}, ValueError, "unit"),
-        ({"rank": 2, "seed": None}, TypeError, "seed"),
+        ({"rank": 2, "seed": 0.5}, TypeError, "seed"),
         ({"rank": 2, "init": "svd"}, TypeError, "init"),
         ({"rank": 2, "init": [np.ones((6, 2))] * 3}, ValueError, "Factor 1"),
         ({"rank": 2, "n_iter_max": 5}, TypeError, "n_iter_max"),

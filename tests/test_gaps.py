@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from oracles import Counted, dense, true_error
 
 import dtensor as dt
-from dtensor.blocked import as_blocked
+from dtensor.blocked import as_blocked, coverage
 from dtensor.kernels.forms import Kruskal, Tucker
 
 CALLS = pytest.mark.parametrize("kind", ["tucker", "cp"])
@@ -49,7 +49,7 @@ def test_row_equations_match_their_definition(wrap, shape):
                 grams, np.einsum("ij,rj,sj->irs", rows == rows, design, design), atol=1e-9
             )
             assert_allclose(rhs, np.nan_to_num(rows) @ design.T, atol=1e-9)
-    assert tensor.count == np.count_nonzero(x == x)
+    assert coverage.survey(tensor).count == np.count_nonzero(x == x)
 
 
 @CALLS

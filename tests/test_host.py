@@ -37,13 +37,16 @@ def run(script, folder, **environment):
 def test_a_forked_pool_after_fits(tmp_path):
     script = """
         import multiprocessing
-        import dask.array as da, numpy as np
+        import dask.array as da, numpy as np, zarr
         from distributed import Client
         import dtensor as dt
 
         values = np.random.default_rng(0).random((140, 130, 120))
         np.save("x.npy", values)
         inputs = [values, dt.open("x.npy"), da.from_array(values[:40], 40) + 1]
+        for store in "x.zarr", zarr.storage.ZipStore("x.zip", mode="w"):
+            zarr.create_array(store, data=values[:20], chunks=(10, 40, 40)).store.close()
+        inputs += ["x.zarr", dt.open("x.zarr"), *[dt.open("x.zip")] * 3]
 
         def fit(number):
             return dt.tucker(inputs[number], 2, method="hosvd").error
@@ -98,6 +101,7 @@ def test_to_dask_under_query_planning(tmp_path):
         for model in dt.tucker(x, (2, None, 2), center=0, scale=1), dt.cp(x, 1):
             assert np.allclose(model.to_dask((4, 2, 3)).compute(), model.to_numpy())
             assert model.score(model.to_dask(3)) < 1e-7
+            assert np.allclose(model.residual(x).compute(), x - model.to_numpy())
     """
     run(script, tmp_path, DASK_ARRAY__QUERY_PLANNING="True")
 

@@ -10,12 +10,9 @@ from oracles import Counted, als, dense, true_error
 from zarr.storage import MemoryStore, WrapperStore
 
 import dtensor as dt
-from dtensor.blocked import as_blocked
 from dtensor.solvers.cp import forecaster
-from dtensor.solvers.cp.als import random_start
 from dtensor.solvers.cp.rates import default_rates
 from dtensor.solvers.cp.sketches import SKETCHES
-from dtensor.solvers.cp.warm import sketching_pays, warmed
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
 BOTH = pytest.mark.parametrize("method", ["sketched", "mwu"])
@@ -286,14 +283,3 @@ def test_sparse_input_stays_sparse(method):
 def test_bad_settings_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
-
-
-def test_the_first_stage_of_the_default():
-    large, small = (as_blocked(np.broadcast_to(0.0, (n,) * 4)) for n in (70, 12))
-    assert sketching_pays(large, 60)
-    assert not sketching_pays(small, 10)
-    x, optimum = planted(noise=0.1)
-    first = random_start(x.shape, 3, np.random.default_rng(0))
-    state = warmed(as_blocked(x), first, 0)
-    assert state.error == pytest.approx(true_error(x, state.form))
-    assert state.error < 1.01 * optimum

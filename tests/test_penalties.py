@@ -9,7 +9,7 @@ from scipy.optimize import nnls
 
 import dtensor as dt
 from benchmarks import datasets
-from dtensor.solvers.rows import solve_rows
+from dtensor.kernels.rows import solve_rows
 
 METHODS = pytest.mark.parametrize("method", ["auto", "als"])
 TIGHT = {"tol": 1e-13, "max_sweeps": 3000}

@@ -13,8 +13,7 @@ import dtensor as dt
 from dtensor.blocked import as_blocked
 from dtensor.planning import plan
 from dtensor.progress import sweeps_left
-from dtensor.solvers.cp.choice import CP_METHODS
-from dtensor.solvers.tucker.choice import TUCKER_METHODS
+from dtensor.solvers.methods import named
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
 
@@ -55,7 +54,7 @@ def test_an_uncompressed_long_mode_keeps_to_the_budget():
 
 
 @pytest.mark.parametrize(
-    ("model", "method"), [("tucker", m) for m in TUCKER_METHODS] + [("cp", m) for m in CP_METHODS]
+    ("model", "method"), [("tucker", m) for m in named("tucker")] + [("cp", m) for m in named("cp")]
 )
 def test_a_plan_reads_nothing(model, method):
     source = oracles.Counted(np.ones((90, 80, 70)), 20)

@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Counted, dense, low_rank, random_chunks
 
 import dtensor as dt
-from dtensor import coverage
-from dtensor.blocked import as_blocked
+from dtensor.blocked import as_blocked, coverage
 from dtensor.cli import main
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.models import from_form
@@ -98,7 +97,7 @@ def test_refusals():
 def marked(x):
     tensor = as_blocked(x)
     tensor.accept_gaps()
-    masks = coverage.unobserved(tensor)
+    masks = coverage.survey(tensor).unobserved
     assert tensor.meter.passes == 1
     return masks, np.any(
         [np.zeros(x.shape, bool), *(np.broadcast_to(m, x.shape) for m in masks)], 0

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from dtensor.analysis.holdout import Holdout, held_in
 from dtensor.blocked import BlockedTensor
+from dtensor.blocked.holdout import Holdout, held_in
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
 from dtensor.kernels import cells

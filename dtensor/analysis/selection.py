@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from dtensor import coverage, options
+from dtensor import options
 from dtensor.analysis.diagnostics import Verdict, factor_match_score, judge
-from dtensor.analysis.holdout import Holdout
 from dtensor.analysis.trials import trials
-from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, as_blocked, coverage, serial_blas
+from dtensor.blocked.holdout import Holdout
 from dtensor.blocked.totals import Tile, totals
 from dtensor.io import opened
 from dtensor.kernels.products import Array
 from dtensor.models import from_form, labels_of
 from dtensor.models.summary import table
+from dtensor.objectives.constraints import NonNegative
+from dtensor.objectives.penalties import Penalties
 from dtensor.preprocessing import prepare
 from dtensor.progress import interactive
-from dtensor.solvers.cp.penalties import Penalties
 from dtensor.solvers.problem import CpProblem
 
 _PASSES, _FREE_PASSES = 3, 10  # of compression
@@ -103,7 +104,7 @@ def select_rank(
     starts: int = 5,
     holdout: float | None = None,
     memory: int | str | None = None,
-    seed: int = 0,
+    seed: int | np.random.Generator | None = 0,
     progress: bool | None = None,
 ) -> RankSelection:
     """Fit CP models of several ranks, judge each, and suggest one.
@@ -136,7 +137,7 @@ def select_rank(
     ranks = tuple(sorted({options.integer(rank, "Each of ranks") for rank in ranks}))
     if not ranks:
         raise ValueError("ranks is empty. Give the ranks to try, such as range(1, 9).")
-    starts, seed = options.integer(starts, "starts", 2), options.integer(seed, "seed", 0)
+    starts, seed = options.integer(starts, "starts", 2), options.seed(seed)
     if holdout is not None and not 0 < options.number(holdout, "holdout") <= 0.5:
         raise ValueError(f"holdout must be above 0 and at most 0.5, not {holdout}.")
     x = opened(x)
@@ -150,7 +151,9 @@ def select_rank(
     kept = (sum(ranks) + starts * ranks[-1]) * sum(tensor.shape)
     tensor.budget.require(8 * kept, "models of these ranks")
     held = Holdout(tensor, holdout, seed)
-    problem = CpProblem(ranks[-1], seed, penalties=Penalties(nonnegative=positive))
+    problem = CpProblem(
+        ranks[-1], seed, starts, None, Penalties(dict.fromkeys(positive, NonNegative()))
+    )
 
     shown = interactive() if progress is None else progress
     bar = tqdm(total=len(ranks), desc="select_rank", unit="rank", leave=False, disable=not shown)
@@ -165,12 +168,11 @@ def select_rank(
             tensor = units.apply(tensor)
         trial = trials(tensor, held, problem, _FREE_PASSES if small else _PASSES)
         for rank in ranks:
-            fits = [trial(replace(problem, rank=rank), number) for number in range(starts)]
-            best, *others = (form for form, _ in sorted(fits, key=lambda fit: fit[1]))
+            best, *others = trial(replace(problem, rank=rank))
             forms.append(best)
             agreement.append(np.median([factor_match_score(best, other) for other in others]))
             bar.update()
-        masks = coverage.unobserved(tensor) if tensor.has_gaps else ()
+        masks = coverage.survey(tensor).unobserved if tensor.has_gaps else ()
         verdict = judge(tensor, forms, held)
     if np.isnan(verdict.held_out_error).any():
         raise ValueError(

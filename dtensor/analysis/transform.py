@@ -11,6 +11,7 @@ from dtensor.blocked.totals import Tile, survey
 from dtensor.io import as_array, as_dask, opened
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
+from dtensor.kernels.rows import solve_rows
 from dtensor.models import Model, Preprocessing, labels_of
 from dtensor.models.indexing import take
 from dtensor.models.labels import is_labelled
@@ -18,7 +19,6 @@ from dtensor.models.matching import in_mode_order, matching_rows
 from dtensor.models.misfit import in_double
 from dtensor.models.units import hide
 from dtensor.preprocessing import prepare
-from dtensor.solvers.rows import solve_rows
 
 
 def transform(model: Model, new: Any, mode: int) -> Any:

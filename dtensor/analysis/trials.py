@@ -2,40 +2,39 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dtensor.analysis.holdout import Holdout
-from dtensor.blocked import BlockedTensor
+from dtensor.blocked import BlockedTensor, coverage
+from dtensor.blocked.holdout import Holdout
 from dtensor.kernels.forms import Kruskal, Tucker
-from dtensor.kernels.products import Array, energy, unfold
+from dtensor.kernels.products import Array, unfold
 from dtensor.kernels.reading import GapFound
 from dtensor.kernels.sparse import Entries
-from dtensor.solvers.cp.als import Als
-from dtensor.solvers.cp.alternating import AlternatingCp, OnCore
-from dtensor.solvers.cp.compressed import CompressedCp
-from dtensor.solvers.cp.starts import numbered_start
-from dtensor.solvers.driver import State, iterate
+from dtensor.solvers import copies, costs
+from dtensor.solvers.cp.default import DefaultCp
+from dtensor.solvers.driver import State
+from dtensor.solvers.pipeline import Tuning
 from dtensor.solvers.problem import CpProblem
+from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 
-_TOL, _SWEEPS = 1e-5, 150
 _EXCESS = 0.1
 _MOST_PARAMETERS = 0.25  # per entry; beyond it a Tucker model fills holes poorly
 
-Trial = Callable[[CpProblem, int], tuple[Kruskal, float]]
-"""From a problem and a start's number to a model in the data's units, and its training loss."""
+Trial = Callable[[CpProblem], list[Kruskal]]
+"""From a problem to the ends of its starts, in the data's units and the best first."""
 
 
 def trials(tensor: BlockedTensor, held: Holdout, largest: CpProblem, passes: int) -> Trial:
     """Fits on one shared compression, made in `passes`, wherever that stands for the data."""
     ranks = [min(largest.rank, n) for n in tensor.shape]
     parameters = math.prod(ranks) + sum(r * n for r, n in zip(ranks, tensor.shape))
-    spare = CompressedCp(tensor, largest).spare()
     complete = not tensor.is_sparse and not tensor.has_gaps
-    if complete and spare and parameters <= _MOST_PARAMETERS * tensor.size:
+    widths = costs.layout(tensor, ranks, parameters).widths if complete else None
+    if widths and parameters <= _MOST_PARAMETERS * tensor.size:
+        spare = max((w or 0) - r for w, r in zip(widths, ranks))
         try:
             return _on_core(*_compress(tensor, held, ranks, spare, largest.seed, passes))
         except GapFound:
@@ -50,7 +49,9 @@ def _compress(
     training, state = held.replaced(tensor, 0.0), None
 
     def sweep(number: int) -> State:
-        return SubspaceIteration(training, ranks, seed, spare=spare).sweep(state, number)
+        return SubspaceIteration(training, ranks, seed, spare=spare, restart=False).sweep(
+            state, number
+        )
 
     state = training.attempt(partial(sweep, 0), _raise)
     for number in range(1, passes):
@@ -84,35 +85,25 @@ def _prediction(model: Tucker, held: Holdout) -> Array:
 
 
 def _on_core(training: BlockedTensor, bound: State) -> Trial:
-    wide = bound.carry.get("wide") or bound.form
-    total = energy(bound.form.core) / (1 - bound.error**2 or 1)
-
-    def trial(problem: CpProblem, number: int) -> tuple[Kruskal, float]:
-        start = numbered_start(training, problem, number)
-        if problem.penalties:
-            state = iterate(OnCore(training, wide, total, start, problem), _TOL, 4 * _SWEEPS)
-            model, loss = state.form, state.error
-        else:  # the first start is algebraic
-            problem = replace(problem, starts=1, init=start if number else None)
-            model, loss, _ = CompressedCp(training, problem).solve_core(wide, bound)
-        return model.times(1 / training.scale), loss
-
-    return trial
+    return partial(_fits, training, copies.first_copy(training, bound))
 
 
 def _on_data(training: BlockedTensor, held: Holdout) -> Trial:
     # Zeros in place of a share of the entries shrink the model by that share.
     thinning = 1.0 if training.has_gaps else 1 - held.share
 
-    def trial(problem: CpProblem, number: int) -> tuple[Kruskal, float]:
-        def fit() -> State:
-            start = numbered_start(training, problem, number)
-            solver = Als(training, start, problem.seed, problem.penalties, extrapolate=True)
-            return iterate(
-                solver if number else AlternatingCp(training, problem), 10 * _TOL, _SWEEPS
-            )
+    def fits(problem: CpProblem) -> list[Kruskal]:
+        training.load()
+        if training.has_gaps:
+            coverage.survey(training)
+        return [model.times(1 / thinning) for model in _fits(training, None, problem)]
 
-        state = training.attempt(fit)
-        return state.form.times(np.float64(1) / training.scale / thinning), state.error
+    return lambda problem: training.attempt(partial(fits, problem))
 
-    return trial
+
+def _fits(training: BlockedTensor, copy: copies.Copy | None, problem: CpProblem) -> list[Kruskal]:
+    solver = DefaultCp(training, problem)
+    target = Target.of(training) if copy is None else copy.target
+    walks = solver.trials(target, copy, Tuning())
+    walks.sort(key=lambda walk: walk.objective[0])
+    return [walk.model.times(1 / training.scale) for walk in walks]

@@ -107,6 +107,18 @@ class Projection(_Contraction):
         return outputs
 
 
+class Whole(Question):
+    """The values themselves, with NaN in the gaps."""
+
+    kernel = "whole"
+
+    def arguments(self, box: Box | None) -> tuple[Any, ...]:
+        return ()
+
+    def outputs(self, shape: Sequence[int]) -> list[Output]:
+        return [Output(tuple(shape), tuple(range(len(shape))))]
+
+
 class Mttkrp(_Contraction):
     kernel = "mttkrp"
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dtensor.blocked import checksums
 from dtensor.blocked.allocator import reuse_pages
+from dtensor.io.coordinates import from_scipy, is_scipy_sparse
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.gaps import GappyBlock, with_nan
 from dtensor.kernels.products import Array, Box
@@ -57,6 +58,7 @@ def plain(values: Any) -> Array | Entries:
     """A block as an ndarray with NaN in its gaps, or as its stored entries."""
     if isinstance(values, Entries):
         return values
+    values = from_scipy(values) if is_scipy_sparse(values) else values
     return Entries.of(values) if hasattr(values, "asformat") else with_nan(values)
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtensor.blocked import sampling, tiling
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived
+from dtensor.blocked.graph import Scheduler
+from dtensor.blocked.joining import join
 from dtensor.blocked.passes import Meter
 from dtensor.blocked.questions import (
     Gram,
@@ -17,20 +19,36 @@ from dtensor.blocked.questions import (
     Projection,
     Residual,
     RowEquations,
+    Whole,
 )
 from dtensor.blocked.reader import Reader
-from dtensor.blocked.sources import InMemory, as_source
+from dtensor.blocked.sources import InMemory, Source, as_source
 from dtensor.kernels import gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array, Factors, energy, symmetric
+from dtensor.kernels.sparse import Entries
 
 _SMALL = 2**18  # entries
-_LEARNT = ("scale", "has_gaps", "_energy", "_count", "_rescaled")
+_LEARNT = ("scale", "has_gaps", "gaps", "_energy", "_rescaled")
+
+
+class Gaps(NamedTuple):
+    """Where a tensor's missing values lie, as one pass shows it."""
+
+    count: int  # type: ignore[assignment]
+    """Of observed entries."""
+    mean: float
+    unobserved: tuple[Array, ...]
+    """Boolean arrays that broadcast against the tensor, and mark its empty slices and fibres."""
+    densities: tuple[float, float, float]
+    """The least, the overall and the greatest share of a slice that is observed, those apart."""
 
 
 class BlockedTensor(Reader):
     """A tensor in memory, on disk or on a cluster."""
+
+    gaps: Gaps | None = None
 
     @property
     def energy(self) -> float:
@@ -49,10 +67,8 @@ class BlockedTensor(Reader):
 
     @property
     def count(self) -> int:
-        """Of observed entries. If there are gaps, the first use costs a pass."""
-        if self.has_gaps and self._count is None:
-            self._count = round(self.observed().energy)
-        return self.size if self._count is None else self._count
+        """Of observed entries. If there are gaps, they must have been surveyed."""
+        return self.size if self.gaps is None else self.gaps.count
 
     def mapped(self, function: Callable[..., Any], cut: Cut | None = None) -> "BlockedTensor":
         """The tensor whose blocks are `function(values, *cut(box))`. It shares this one's meter.
@@ -89,16 +105,52 @@ class BlockedTensor(Reader):
         """Whether it is worth a `load`."""
         return self.size <= min(_SMALL, self.budget.room // 16)
 
+    @property
+    def is_free(self) -> bool:
+        """Whether questions are answered without a read of the data."""
+        return self._intermediate or self.is_loaded
+
     def load(self) -> None:
-        """Read a small tensor once, and answer all later questions from that copy."""
-        if self.has_gaps or self.is_loaded:
+        """Read a small tensor, or a few nonzeros, and answer all later questions from that copy."""
+        if self.is_loaded or not (self.is_small or self._has_few_nonzeros()):
             return
         self.require_double()
-        values = np.ascontiguousarray(self.project([None] * self.ndim))
-        self.is_sparse = False
-        self._copy = self.holding(values)
-        self.source = self._copy.source
+        if self.is_small:
+            source: Source = InMemory(np.ascontiguousarray(self._whole()) / self.scale)
+        else:
+            source = self.source if self.source.local else self._gathered()
+        self._copy = copy = BlockedTensor(source, self.budget)
+        copy.scale, copy.has_gaps, copy._energy = self.scale, self.has_gaps, self._energy
+        self.source, self.is_sparse = source, source.sparse
         self.meter.limit = math.inf  # nothing more will be read
+
+    def _whole(self) -> Array:
+        if not self.is_sparse:
+            return self.ask(Whole())[0]
+        values = self.project([None] * self.ndim)
+        if self.has_gaps:
+            return np.where(self.observed().project([None] * self.ndim), values, np.nan)
+        return values
+
+    def _has_few_nonzeros(self) -> bool:
+        if not self.is_sparse or not self.meter.allows(3):
+            return False
+        if not self.source.local and self.source.nbytes == self.size * self.source.dtype.itemsize:
+            self.source.nbytes = round(self.observed().energy) * 8 * (1 + self.ndim)
+        few = self.source.nbytes <= min(_SMALL * 8 * (1 + self.ndim), self.budget.room)
+        return few and math.isfinite(self.energy)
+
+    def _gathered(self) -> Source:
+        import sparse
+
+        self.meter.charge(1)
+        edges = self.source.edges
+        boxes = tiling.tiles(self.source, [len(e) - 1 for e in edges])
+        whole = join(Scheduler(self.source).each(_same, boxes, f"{self.name}_gather"), edges)
+        assert isinstance(whole, Entries)
+        fill = np.nan if whole.absent_missing else 0.0
+        data = whole.data.astype(np.float64)
+        return as_source(sparse.COO(np.array(whole.coords), data, self.shape, fill_value=fill))
 
     def project(self, factors: Factors) -> Array:
         """X ×_n factors[n]ᵀ over the modes that have a factor."""
@@ -142,10 +194,14 @@ class BlockedTensor(Reader):
         rhs, triangles = self.ask(question)
         return symmetric(triangles), rhs
 
-    def error(self, form: Form) -> float:
-        """‖X − form‖ / ‖X‖, from the differences themselves."""
+    def distance(self, form: Form) -> float:
+        """‖X − form‖², from the differences themselves."""
         self.require_double()
-        distance = float(self.ask(Residual(form))[0])
+        return float(self.ask(Residual(form))[0])
+
+    def error(self, form: Form) -> float:
+        """‖X − form‖ / ‖X‖."""
+        distance = self.distance(form)
         if self.energy == 0:
             return 0.0 if distance == 0 else math.inf
         return math.sqrt(distance / self.energy)
@@ -189,6 +245,10 @@ class BlockedTensor(Reader):
             cuts = tiling.plan_cuts(self.source, self.budget.tile(2), widths, modes)
         return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
 
+    def surveyed(self, gaps: Gaps, squares: float, unit: float) -> None:
+        """Take note of a survey, whose sum of `squares` is of the values times `unit`."""
+        self.gaps, self.scale, self._energy = gaps, unit, squares
+
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""
         learnt = {name: getattr(self, name) for name in _LEARNT}
@@ -196,7 +256,7 @@ class BlockedTensor(Reader):
 
     def learn(self, knowledge: dict[str, Any]) -> None:
         """Take on another run's `knowledge`. The next whole pass checks that it is of this data."""
-        vars(self).update({name: knowledge[name] for name in _LEARNT})
+        vars(self).update({name: knowledge[name] for name in _LEARNT if name in knowledge})
         self.precision = np.dtype(knowledge["precision"])
         self._hearsay = self._energy is not None and not self.source.local
         if knowledge["loaded"]:
@@ -206,6 +266,10 @@ class BlockedTensor(Reader):
         """Spend a pass, if no other has yet checked what another run learnt."""
         if self._hearsay:
             self.project([np.zeros((n, 1)) for n in self.shape])
+
+
+def _same(values: Any) -> Any:
+    return values
 
 
 def as_blocked(x: Any, memory: int | None = None, meter: Meter | None = None) -> BlockedTensor:

@@ -10,13 +10,28 @@ from typing import Any
 import numpy as np
 
 from dtensor.blocked.journal import Tally
+from dtensor.blocked.tensor import Gaps
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import Array, storage_axes
 from dtensor.models.encoding import decode, encode
 from dtensor.models.units import Preprocessing
+from dtensor.solvers.descent import Walk
 from dtensor.solvers.driver import Run, State
+from dtensor.solvers.pipeline import Tuning
 
-_RECORDS = {kind.__name__: kind for kind in (Tucker, Kruskal, State, Run, Tally, Preprocessing)}
+_RECORDS: dict[str, Any] = {
+    "Tucker": Tucker,
+    "Kruskal": Kruskal,
+    "State": State,
+    "Run": Run,
+    "Tally": Tally,
+    "Preprocessing": Preprocessing,
+    "Gaps": Gaps,
+    "Walk": Walk,
+    "Tuning": Tuning,
+}
+"""The names are part of the format, and stay if a class is renamed."""
+_NAMES = {kind: name for name, kind in _RECORDS.items()}
 _TAG = "$record"
 
 
@@ -30,9 +45,9 @@ def pack(value: Any) -> tuple[dict[str, Array], Any]:
             if numbers.setdefault(id(item), len(arrays)) == len(arrays):
                 arrays.append(item)
             return {_TAG: "array", "number": numbers[id(item)]}
-        if type(item) in _RECORDS.values():
+        if type(item) in _NAMES:
             fields = item._asdict() if hasattr(item, "_asdict") else vars(item)
-            return {_TAG: type(item).__name__, **plain(fields)}
+            return {_TAG: _NAMES[type(item)], **plain(fields)}
         if isinstance(item, Mapping):
             return {key: plain(entry) for key, entry in item.items()}
         if type(item) in (list, tuple):

@@ -8,7 +8,8 @@ from dtensor.blocked import BlockedTensor
 from dtensor.checkpoints.store import Store
 from dtensor.solvers.driver import Run, Solver
 
-Choose = Callable[[BlockedTensor], Solver]
+Choose = Callable[[Any], Solver]
+"""From a model to start with, or `None`, to the solver."""
 
 
 class Checkpoint(Store):
@@ -17,26 +18,39 @@ class Checkpoint(Store):
     So it keeps that knowledge twice: as of the choice, and as of the last sweep.
     """
 
+    _start: Any = None
+
     def start(self, tensor: BlockedTensor, choose: Choose) -> tuple[Solver, Run]:
-        self._at_choice = _knowledge(tensor)
-        return choose(tensor), Run()
+        solver, self._at_choice = choose(None), _knowledge(tensor)
+        return solver, Run()
 
     def resume(self, tensor: BlockedTensor, choose: Choose) -> tuple[Solver, Run]:
-        """The solver as it was first chosen, and its run as the last sweep left it."""
+        """The solver as it was first chosen, and its run as the last sweep left it.
+
+        If another solver wrote the run, in another release or under another `max_passes`, only
+        its model is of use. That is the start of what follows.
+        """
         assert self.sweep is not None
-        self._at_choice = self.sweep["at_choice"]
+        self._at_choice, run = self.sweep["at_choice"], _copy(self.sweep["run"])
         with tensor.meter.unrecorded():
             _learn(tensor, self._at_choice)
-        solver = choose(tensor)
+            solver = choose(self.sweep.get("start"))
         _learn(tensor, self.sweep["now"])
-        if type(solver).__name__ != self.sweep["solver"]:
-            raise self.refusal("other settings: its max_passes led to another method")
-        return solver, _copy(self.sweep["run"])
+        self._start, state = self.sweep.get("start"), run.state
+        assert state is not None
+        if solver.id == self.sweep["solver"]:
+            return solver, run
+        if run.stop_reason == "converged" and (state.exact or solver.direct):
+            return solver, replace(run, state=replace(state, carry={}))
+        self._start, self._at_choice = state.form.times(1 / tensor.scale), _knowledge(tensor)
+        return choose(self._start), replace(run, state=None, stop_reason=None)
 
     def keep(self, solver: Solver, run: Run, **findings: Any) -> None:
         """After a sweep. `findings` are what else the fit has read, and come back in `sweep`."""
         known = {"at_choice": self._at_choice, "now": _knowledge(solver.tensor)}
-        self.swept({"run": _copy(run), "solver": type(solver).__name__, **known, **findings})
+        self.swept(
+            {"run": _copy(run), "solver": solver.id, "start": self._start, **known, **findings}
+        )
 
     def confirm(self, tensor: BlockedTensor) -> None:
         """A rerun of a finished fit has read nothing, so it has yet to check the data."""
@@ -55,4 +69,6 @@ def _learn(tensor: BlockedTensor, knowledge: dict[str, Any]) -> None:
 
 
 def _copy(run: Run) -> Run:
-    return replace(run, history=list(run.history), records=list(run.records))
+    return replace(
+        run, history=list(run.history), records=list(run.records), decisions=list(run.decisions)
+    )

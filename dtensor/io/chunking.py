@@ -26,6 +26,8 @@ def chunked(x: Any, chunks: Any = "auto") -> Any:
     if isinstance(x, Stored):
         meta = np.empty((0,) * x.ndim, x.dtype)
         return da.from_array(x, chunks, name=name, fancy=False, meta=meta)
+    if hasattr(da.Array, "expr"):  # under array.query-planning, no array is made from a graph
+        return da.from_array(x, chunks, asarray=False)
     # `from_array` would copy; these blocks are views, and each travels alone to its worker.
     keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
     blocks = {key: x[region] for key, region in zip(keys, slices_from_chunks(chunks))}

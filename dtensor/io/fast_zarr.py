@@ -1,5 +1,7 @@
 """Reading Zarr through zarrs, which decodes chunks in Rust, where that extra is installed."""
 
+import os
+import sys
 import threading
 from functools import cache
 from importlib.util import find_spec
@@ -13,6 +15,23 @@ _SETTINGS = {
 }
 # These only move bytes. A codec that computes with the values may round otherwise than Zarr's.
 _EXACT = {"blosc", "bytes", "crc32c", "gzip", "sharding_indexed", "transpose", "zlib", "zstd"}
+
+
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = "zarrs" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def usable() -> bool:
+    """A forked process lacks the threads of its parent's zarrs, and would wait for ever."""
+    return not _forked
 
 
 @cache

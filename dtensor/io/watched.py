@@ -47,12 +47,14 @@ class Watched(WrapperStore[Any]):
                 file = getattr(getattr(store, "_zf", None), "fp", None)
                 self.archive = Pinned(store.path, file and file.fileno())
                 store = store if file else None
-        self._given = None if self.folder else store
+        self._given, self._process = None if self.folder else store, os.getpid()
 
     @property
     def _store(self) -> Any:  # type: ignore[override]
         if self.folder:
             return LocalStore(self.folder.locate(), read_only=True)
+        if self.archive and self._process != os.getpid():  # forks share a position in the file
+            self._given, self._process = None, os.getpid()
         if self.archive and not (self._given and getattr(self._given, "_zf", None).fp):  # type: ignore[union-attr]
             store = ZipStore(self.archive.locate(), mode="r")
             store._sync_open()

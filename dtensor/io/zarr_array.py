@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.io.fast_zarr import accelerated
+from dtensor.io.fast_zarr import accelerated, usable
 from dtensor.io.stored import Region, Stored
 from dtensor.urls import redacted
 
@@ -28,7 +28,7 @@ class ZarrArray(Stored):
     def _read(self, region: Region) -> np.ndarray:
         folder = self.folder
         direct = folder and folder.locate() == folder.path and all(s.step == 1 for s in region)
-        if not direct or self._reader is self.array:
+        if not (direct and usable()) or self._reader is self.array:
             return np.asarray(self.array[region])
         try:
             block = np.asarray(self._reader[region])

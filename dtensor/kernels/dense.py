@@ -98,6 +98,9 @@ class DenseBlock:
 
         return self._share(factors, keeps, start)
 
+    def whole(self) -> list[Array]:
+        return [self._whole().transpose(self._position)]
+
     def gram(self, mode: int, basis: Array | None) -> list[Array]:
         """The Gram matrix of the fibres along `mode`, which the block spans, in `basis`."""
         folded = products.around(self._stored, self._position[mode])

@@ -69,6 +69,9 @@ class GappyBlock(DenseBlock):
         whole = self._whole().transpose(self._position)
         return [np.array(energy((whole - form.dense()) * self.observed))]
 
+    def whole(self) -> list[Array]:
+        return [np.where(self.observed, super().whole()[0], np.nan)]
+
     def rows(self, form: Form, mode: int) -> list[Array]:
         """For each row of one factor, its normal equations over the entries observed in its slice.
 
@@ -84,7 +87,7 @@ class GappyBlock(DenseBlock):
                 steps[other] = max(1, min(shape[other], room))
                 room //= steps[other]
         for box in boxes(shape, steps):
-            design = _design(form.cut(box), mode)
+            design = design_matrix(form.cut(box), mode)
             products = np.empty((pairs, design.shape[1]))
             for r, start in enumerate(np.cumsum([0, *range(rank, 1, -1)])):
                 np.multiply(design[r], design[r:], out=products[start : start + rank - r])
@@ -96,7 +99,7 @@ class GappyBlock(DenseBlock):
         return [rhs.T, grams.T]
 
 
-def _design(form: Form, mode: int) -> Array:
+def design_matrix(form: Form, mode: int) -> Array:
     """The matrix that a mode's factor multiplies to give the model's unfolding."""
     if isinstance(form, Tucker):
         return unfold(expand(form.core, without(form.factors, mode)), mode)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -74,10 +75,14 @@ def gram_matrices(factors: Factors) -> list[Array | None]:
 
 def symmetric(triangles: Array) -> Array:
     """A stack of symmetric matrices, from a row for each that holds its upper triangle."""
-    size = math.isqrt(2 * triangles.shape[1])
+    return triangles.take(_places(math.isqrt(2 * triangles.shape[-1])), axis=-1)
+
+
+@cache
+def _places(size: int) -> Array:
     place = np.zeros((size, size), int)
-    place[np.triu_indices(size)] = np.arange(triangles.shape[1])
-    return triangles.take(np.maximum(place, place.T), axis=1)
+    place[np.triu_indices(size)] = np.arange(size * (size + 1) // 2)
+    return np.maximum(place, place.T)
 
 
 def khatri_rao(factors: Sequence[Array]) -> Array:

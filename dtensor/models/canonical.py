@@ -1,6 +1,6 @@
 """One standard order, scale and sign for a solver's result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,6 +30,8 @@ def from_form(
     preprocessing: Preprocessing | None = None,
     unobserved: Sequence[Array] = (),
     nonnegative: Sequence[int] = (),
+    signed: Collection[int] = (),
+    ordered: bool = True,
 ) -> TuckerModel | CPModel:
     """The model of the same tensor as `form`, in standard order, scale and sign.
 
@@ -37,9 +39,10 @@ def from_form(
     orthogonal and descend in norm. With `orthonormal=False` their columns are only scaled to
     unit norm and permuted. CP factors get unit columns, and weights that descend to no less
     than 0. Signs make each column's largest entry positive; see `_standard_cp` for the exception.
+    CP factors of the `signed` modes keep their signs, and unless `ordered`, components their order.
     """
     if isinstance(form, Kruskal):
-        form = _standard_cp(form)
+        form = _standard_cp(form, signed, ordered)
     else:
         form = _rotated(form) if orthonormal else _scaled(form)
     # The norm of float32 data can exceed float32's range although no entry does.
@@ -97,7 +100,7 @@ def _scaled(form: Tucker) -> Tucker:
     return Tucker(core, factors)
 
 
-def _standard_cp(form: Kruskal) -> Kruskal:
+def _standard_cp(form: Kruskal, signed: Collection[int], ordered: bool) -> Kruskal:
     """A component that needs a minus sign carries it in its last column of mixed signs.
 
     If it has none, a column that was negative stays so: non-negative modes are never flipped.
@@ -108,11 +111,13 @@ def _standard_cp(form: Kruskal) -> Kruskal:
 
     signs = np.array([_signs(c) for c in columns])
     mixed = np.array([np.minimum(c.max(axis=1), -c.min(axis=1)) > _TIE for c in columns])
-    carrier = len(columns) - 1 - np.where(mixed, 2, signs < 0)[::-1].argmax(axis=0)
+    fitness = np.where(mixed, 2, signs < 0)
+    signs[list(signed)], fitness[list(signed)] = 1, -1
+    carrier = len(columns) - 1 - fitness[::-1].argmax(axis=0)
     negative = np.flatnonzero((signs.prod(axis=0) * form.weights < 0) & (weights > 0))
     signs[carrier[negative], negative] *= -1
 
-    order = np.argsort(-weights, kind="stable")
+    order = np.argsort(-weights * ordered, kind="stable")
     return Kruskal(weights[order], [(c * s[:, None])[order].T for c, s in zip(columns, signs)])
 
 

@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Start(NamedTuple):
+    """Where one start ended: its objective, and its factor match score with the best."""
+
+    objective: float
+    match: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,14 @@ class Report:
         ‖X‖ over the observed entries, in the data's own units.
     projection : bool
         Whether the model is the orthogonal projection of complete data onto its factors.
+    objective : float or None
+        The loss, with the penalties that were asked for. With `center` or `scale`, it is of the
+        preprocessed data.
+    starts : tuple of Start
+        Each start that was compared. All but the best are measured where the comparison was made,
+        which may be on a compressed copy.
+    decisions : tuple of str
+        What the defaults chose, and why. The logger "dtensor" gets the same at level INFO.
     """
 
     method: str
@@ -40,6 +55,12 @@ class Report:
     details: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     norm: float | None = None
     projection: bool = False
+    objective: float | None = None
+    starts: tuple[Start, ...] = ()
+    decisions: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "starts", tuple(Start(*start) for start in self.starts))
 
     @property
     def sweeps(self) -> int:

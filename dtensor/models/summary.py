@@ -50,7 +50,7 @@ def summary(model: "Model") -> str:
         and f"sweeps {report.sweeps}, passes {report.passes:.3g}, {report.seconds:.2g} s",
     }
     if model.unobserved:
-        from dtensor.coverage import describe
+        from dtensor.blocked.coverage import describe
 
         facts["Never observed"] = describe(model.unobserved, labels.dims)
     rows = [_mode_row(model, mode) for mode in range(model.ndim)]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dask.blockwise import Blockwise
 from dask.utils import format_bytes, key_split
 
 from dtensor import api, options
@@ -17,12 +18,11 @@ from dtensor.models import Preprocessing
 from dtensor.planning import footprint
 from dtensor.planning.outline import cp_outline, tucker_outline
 from dtensor.problems import cp_problem, tucker_problem
-from dtensor.solvers.cp.choice import CP_METHODS, cp_solver
-from dtensor.solvers.tucker.choice import TUCKER_METHODS, tucker_solver
+from dtensor.solvers import methods
 
 _MODELS: dict[str, tuple[Any, ...]] = {
-    "tucker": (api.tucker, TUCKER_METHODS, tucker_problem, tucker_solver, tucker_outline),
-    "cp": (api.cp, CP_METHODS, cp_problem, cp_solver, cp_outline),
+    "tucker": (api.tucker, tucker_problem, tucker_outline),
+    "cp": (api.cp, cp_problem, cp_outline),
 }
 
 
@@ -124,14 +124,16 @@ def plan(
     1
     """
     method = fit_options.get("method", "auto")
-    model = model or ("tucker" if getattr(method, "name", method) in TUCKER_METHODS else "cp")
+    model = model or (
+        "tucker" if getattr(method, "name", method) in methods.named("tucker") else "cp"
+    )
     if model not in _MODELS:
         raise ValueError(f'model must be "tucker" or "cp", not {model!r}.')
-    call, methods, pose, choose, outline_of = _MODELS[model]
+    call, pose, outline_of = _MODELS[model]
     given = inspect.signature(call).bind(x, rank, **fit_options)
     given.apply_defaults()
-    name, settings = options.method(method, methods)
-    fit = Fit(x, model, name, _with(options.Controls, given.arguments))
+    fit = Fit(x, model, method, _with(options.Controls, given.arguments))
+    name = fit.method.name
     problem = _with(pose, given.arguments | {"fit": fit})
 
     tensor, source, controls = fit.tensor, fit.tensor.source, fit.controls
@@ -142,7 +144,7 @@ def plan(
     if fit.center or fit.scale:  # a pass for the means and scales, and perhaps one for the error
         tensor, extra = Preprocessing().apply(tensor), 1 + bool(fit.scale or name == "one-pass")
     fit.choose_precision(tensor)
-    solver = choose(tensor, problem, name, settings)
+    solver = fit.method.solver(tensor, problem)
     outline = outline_of(tensor, problem, name, solver)
     passes = [footprint.of_pass(tensor, question, scheduler) for question in outline.questions]
 
@@ -198,7 +200,12 @@ def _upstream(source: Source) -> tuple[str, ...]:
         return ()
     graph = source.array.__dask_graph__()
     layers = getattr(graph, "layers", {source.array.name: graph}).items()
-    lazy = (name for name, layer in layers if any(map(_computes, layer.values())))
+    # Listing a Blockwise layer's tasks could take hours.
+    lazy = (
+        name
+        for name, layer in layers
+        if isinstance(layer, Blockwise) or any(map(_computes, layer.values()))
+    )
     return tuple(dict.fromkeys(map(key_split, lazy)))
 
 

@@ -10,8 +10,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Gram, Mttkrp, PowerStep, Projection, Question, RowEquations
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import only, without
-from dtensor.solvers import tree
-from dtensor.solvers.cp.compressed import CompressedCp
+from dtensor.solvers import costs, tree
 from dtensor.solvers.driver import Solver
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.hosvd import Hosvd
@@ -132,14 +131,16 @@ def cp_outline(tensor: BlockedTensor, problem: CpProblem, method: str, solver: S
     sweep: list[Question]
     if tensor.has_gaps:
         sweep = [RowEquations(Kruskal(_blank(rank), factors), mode) for mode in modes]
-    elif isinstance(solver, CompressedCp):
+    elif method == "auto":
         sweep = [Mttkrp(factors, [(mode,) for mode in modes])]
     else:
         groups = tree.mttkrp_groups(tensor, rank, modes)
         sweep = [Mttkrp(factors, [group]) for group in groups]
-    spare = CompressedCp(tensor, problem).spare()
+    ranks = [min(rank, n) for n in tensor.shape]
+    found = None if tensor.has_gaps else costs.layout(tensor, ranks, 0).widths
+    spare = max((w or 0) - r for w, r in zip(found, ranks)) if found else None
     if method != "auto" or tensor.is_sparse or spare is None:
         sweeps = 50 * (problem.starts or 1)
         return Outline(sweep, widths, rank**2, len(sweep), len(sweep), sweeps)
     start = _subspace(tensor, [min(rank, n) for n in tensor.shape], spare)
-    return _then(start, sweep, start.first + 2, 1 if isinstance(solver, CompressedCp) else 5)
+    return _then(start, sweep, start.first + 2, 2)

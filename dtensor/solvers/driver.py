@@ -1,8 +1,8 @@
 """The one loop: solvers take sweeps, and this decides when to stop."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,17 @@ class State:
     """Arrays, forms, numbers and lists of them, for the next sweep."""
     record: Mapping[str, Any] = field(default_factory=dict)
     """This sweep's entries in the report's details."""
+    objective: float | None = None
+    """The loss with the user's penalties, where that is not just the squared distance."""
+    starts: Sequence[tuple[float, float]] = ()
+    """If this sweep compared starts: each one's objective, and its match with the best."""
 
 
 class Solver:
     """A method, bound to a tensor and its settings."""
 
+    id = ""
+    """Names its states in checkpoints. It must change whenever they carry something else."""
     tol = 1e-6
     max_sweeps = 100
     """The defaults that suit this method."""
@@ -69,6 +75,8 @@ class Run:
     history: list[float] = field(default_factory=list)
     records: list[Mapping[str, Any]] = field(default_factory=list)
     stop_reason: str | None = None
+    starts: Sequence[tuple[float, float]] = ()
+    decisions: list[str] = field(default_factory=list)
 
 
 def iterate(
@@ -92,7 +100,7 @@ def iterate(
             run.stop_reason = "converged"
         elif len(run.history) + 1 >= max_sweeps:
             run.stop_reason = "max_sweeps"
-        run.state = state
+        run.state, run.starts = state, state.starts or run.starts
         run.history.append(state.error)
         run.records.append(state.record)
         if after_sweep is not None and after_sweep(run):
@@ -143,6 +151,15 @@ def assess(tensor: BlockedTensor, form: Form, explained: float, **fields: Any) -
     if not tensor.meter.allows(1):
         return State(form, math.sqrt(max(squared, uncertainty(tensor))), False, **fields)
     return State(form, tensor.error(form), **fields)
+
+
+def scored(tensor: BlockedTensor, state: State) -> State:
+    """`state` with its true error, if it lacks that and a pass is allowed."""
+    if state.exact or not tensor.meter.allows(1):
+        return state
+    error, objective = tensor.error(state.form), state.objective
+    objective = objective and objective + (error**2 - state.error**2) * tensor.energy
+    return replace(state, error=error, exact=True, objective=objective)
 
 
 def relative_gain(tensor: BlockedTensor, gain: float, error: float) -> float:

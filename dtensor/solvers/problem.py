@@ -1,17 +1,18 @@
 """What a user asks of a fit, checked and in standard form."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import Array, Factors
-from dtensor.solvers.cp.penalties import Penalties
-from dtensor.solvers.tucker.truncation import Ranks
+from dtensor.objectives.losses import Loss
+from dtensor.objectives.penalties import Penalties
 
 
 @dataclass(frozen=True)
 class TuckerProblem:
-    ranks: Ranks
+    ranks: Sequence[int | None]
     """With `max_error`, only a first guess."""
     seed: int = 0
     max_error: float | None = None
@@ -21,6 +22,12 @@ class TuckerProblem:
     nonnegative: tuple[int, ...] = ()
     """The modes whose factors are non-negative. If those are all, the core is too."""
     ridge: float | None = None
+    loss: Loss | None = None
+    """`None` for least squares."""
+
+    def starting_from(self, model: Tucker) -> Self:
+        ranks = [None if f is None else f.shape[1] for f in model.factors]
+        return replace(self, ranks=ranks, init=model.factors, init_core=model.core)
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,11 @@ class CpProblem:
     init: Kruskal | None = None
     """With unit columns, and weights in the data's own units."""
     penalties: Penalties = field(default_factory=Penalties)
-    fixed: Mapping[int, Array] = field(default_factory=dict)
-    """The given factors of the modes in `penalties.fixed`, with unit columns."""
+    loss: Loss | None = None
 
     @property
     def nonnegative(self) -> tuple[int, ...]:
         return self.penalties.nonnegative
+
+    def starting_from(self, model: Kruskal) -> Self:
+        return replace(self, init=model, starts=None)

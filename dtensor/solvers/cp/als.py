@@ -1,44 +1,51 @@
-"""Alternating least squares."""
+"""Alternating least squares. Models have unit columns, and may be stacked along a leading axis."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
-from dtensor.kernels.products import Array
-from dtensor.kernels.subspaces import orthonormal
-from dtensor.solvers.cp.penalties import Penalties
-from dtensor.solvers.driver import Solver, State, assess, relative_gain
-from dtensor.solvers.momentum import extrapolated
-from dtensor.solvers.rows import least_squares, noise_variance, times
+from dtensor.kernels.products import Array, symmetric
+from dtensor.kernels.rows import times
+from dtensor.objectives.penalties import Penalties, Prior
+from dtensor.solvers.descent import Walk, distances
+from dtensor.solvers.driver import State, assess, relative_gain
+from dtensor.solvers.priors import Strength
+from dtensor.solvers.target import Target
 from dtensor.solvers.tree import mttkrps
 
 
 def normalized(factors: Sequence[Array]) -> Kruskal:
     """The same tensor with unit columns. A zero column becomes a constant one, of weight 0."""
-    norms = [np.sqrt(np.einsum("ir,ir->r", f, f)) for f in factors]
-    units = [_unit(f, norm, 1 / math.sqrt(len(f))) for f, norm in zip(factors, norms)]
-    return Kruskal(np.prod(norms, axis=0), units)
+    norms = [_norms(f) for f in factors]
+    units = [_unit(f, norm, 1 / math.sqrt(f.shape[-2])) for f, norm in zip(factors, norms)]
+    return Kruskal(reduce(np.multiply, norms), units)
+
+
+def _norms(factor: Array) -> Array:
+    return np.sqrt(np.einsum("...ir,...ir->...r", factor, factor))
 
 
 def _unit(factor: Array, norms: Array, fallback: Array | float) -> Array:
+    norms = norms[..., None, :]
     if norms.all():
         return factor / norms
     return np.where(norms > 0, factor / np.where(norms > 0, norms, 1), fallback)
 
 
-def random_start(shape: Sequence[int], rank: int, rng: np.random.Generator) -> Kruskal:
-    """Random directions of weight 0, so that the start suits data in any units."""
-    factors = normalized([rng.standard_normal((n, rank)) for n in shape]).factors
-    return Kruskal(np.zeros(rank), factors)
+def side_by_side(stack: Array) -> Array:
+    """Stacked matrices as the columns of one, so that one product serves them all."""
+    return stack if stack.ndim == 2 else stack.swapaxes(0, 1).reshape(stack.shape[1], -1)
 
 
-def is_random(start: Kruskal) -> bool:
-    return not start.weights.any()
+def restacked(matrix: Array, like: Array) -> Array:
+    """The inverse of `side_by_side`, for as many models as are in `like`."""
+    return matrix if like.ndim == 2 else matrix.reshape(len(matrix), len(like), -1).swapaxes(0, 1)
 
 
 Equations = Callable[[list[Array]], Iterator[tuple[int, Array, Array]]]
@@ -46,119 +53,118 @@ Equations = Callable[[list[Array]], Iterator[tuple[int, Array, Array]]]
 
 The list of factors that it is given changes between one mode and the next.
 """
-Solve = Callable[[int, Array, Array, Array], Array]
-"""From a mode, its equations and its old factor, to the new factor."""
+Solve = Callable[[int, Array, Array, Array, Sequence[Array]], Array]
+"""From a mode, its equations, its old factor and all factors, to the new factor."""
 
 
 def exact_equations(
-    tensor: BlockedTensor,
-    factors: list[Array],
-    modes: Sequence[int] | None = None,
-    whole: list[Array] | None = None,
+    target: Target, factors: list[Array], modes: Sequence[int] | None = None
 ) -> Iterator[tuple[int, Array, Array]]:
-    """If `tensor` is a core and `factors` are in its bases, MᵀM is that of the `whole` factors."""
-    whole = whole or factors
+    """With gaps, each row has its own MᵀM: the MTTKRP of their pattern with pairs of columns."""
     modes = range(len(factors)) if modes is None else modes
-    if tensor.has_gaps:
-        for mode in modes:
-            yield mode, *tensor.row_equations(Kruskal(np.ones(factors[0].shape[1]), factors), mode)
-        return
-    grams = [f.T @ f for f in whole]
-    for mode, rhs in mttkrps(tensor, factors, modes):
-        yield mode, reduce(np.multiply, grams[:mode] + grams[mode + 1 :]), rhs
-        grams[mode] = whole[mode].T @ whole[mode]
+    first, second = np.triu_indices(factors[0].shape[-1]) if target.has_gaps else ((), ())
+
+    def inner(mode: int) -> Array:
+        basis, columns = target.bases[mode], side_by_side(factors[mode])
+        return columns if basis is None else basis.T @ columns
+
+    def squared(mode: int) -> Array:
+        factor = factors[mode]
+        if not target.has_gaps:
+            return factor.mT @ factor
+        if target.observed.shape[mode] == 1:
+            return side_by_side((factor.mT @ factor)[..., None, first, second])
+        return side_by_side(factor[..., first] * factor[..., second])
+
+    inners, squares = ([f(mode) for mode in range(len(factors))] for f in (inner, squared))
+    patterns = mttkrps(target.observed, squares, modes) if target.has_gaps else None
+    for mode, rhs in mttkrps(target.tensor, inners, modes):
+        if patterns is None:
+            gram = reduce(np.multiply, squares[:mode] + squares[mode + 1 :])
+        else:
+            gram = symmetric(restacked(next(patterns)[1], factors[mode]))
+            gram = gram[..., 0, :, :] if gram.shape[-3] == 1 else gram
+        basis = target.bases[mode]
+        rhs = restacked(rhs if basis is None else basis @ rhs, factors[mode])
+        yield mode, target.weight * gram, np.multiply(target.weight, rhs, dtype=float, order="C")
+        inners[mode], squares[mode] = inner(mode), squared(mode)
 
 
 def als_sweep(
-    model: Kruskal, equations: Equations, solve: Solve = least_squares, spread: bool = False
-) -> tuple[Kruskal, float, float]:
-    """Each factor in turn becomes the best for the others, which have unit columns.
+    model: Kruskal, equations: Equations, solve: Solve, spread: bool = False
+) -> tuple[Kruskal, Array]:
+    """Each factor in turn becomes the best for the others. Also returns 2⟨X, M⟩ − ‖M‖².
 
-    Also returns the fall in squared error, and 2⟨X, M⟩ − ‖M‖², as the equations see them.
     `spread` is for a random start, all of whose columns would head for the largest component:
     it makes them orthogonal (Sharan and Valiant, 2017).
     """
-    weights, factors, gain = model.weights, list(model.factors), 0.0
+    weights, factors = model.weights, list(model.factors)
     for mode, gram, rhs in equations(factors):
-        old = factors[mode] * weights
-        new = solve(mode, gram, rhs, old)
+        new = solve(mode, gram, rhs, factors[mode] * weights[..., None, :], factors)
+        weights = _norms(new)
+        factors[mode] = _unit(new, weights, factors[mode])
+        if spread and mode < len(factors) - 1 and new.shape[-2] >= new.shape[-1]:
+            factors[mode], weights = np.linalg.qr(factors[mode])[0], 0 * weights
+    explained = np.einsum("...ir,...ir->...", new, 2 * rhs - times(new, gram))
+    return Kruskal(weights, factors), explained
+
+
+def is_random(start: Kruskal) -> bool:
+    """Random starts have weights of 0, so that they suit data in any units."""
+    return not start.weights.any()
+
+
+def measured_sweep(
+    tensor: BlockedTensor,
+    model: Kruskal,
+    solve: Solve,
+    modes: Sequence[Any] | None = None,
+    spread: bool = False,
+) -> State:
+    """One model's sweep over the data. Its `change` is what the sweep gained."""
+    gain = math.inf if spread else 0.0
+
+    def watched(mode: int, gram: Array, rhs: Array, old: Array, factors: Sequence[Array]) -> Array:
+        nonlocal gain
+        new = solve(mode, gram, rhs, old, factors)
         # From the step, this is accurate even where the errors' difference is not.
         gain += float(np.vdot(new - old, 2 * rhs - times(new + old, gram)))
-        weights = np.sqrt(np.einsum("ir,ir->r", new, new))
-        factors[mode] = _unit(new, weights, factors[mode])
-        if spread and mode < len(factors) - 1 and len(new) >= len(weights):
-            factors[mode], weights, gain = orthonormal(factors[mode]), 0 * weights, math.inf
-    return Kruskal(weights, factors), gain, float(np.vdot(new, 2 * rhs - times(new, gram)))
+        return new
+
+    equations = partial(exact_equations, Target.of(tensor), modes=modes)
+    model, explained = als_sweep(model, equations, watched, spread)
+    state = assess(tensor, model, float(explained))
+    return replace(state, change=relative_gain(tensor, gain, state.error))
 
 
-class Als(Solver):
-    """Exact ALS. A sweep is two passes, or one per mode if the tensor is sparse or has gaps."""
+@dataclass
+class Als:
+    """The block descent of CP. A sweep is two passes, or one per mode if the tensor is sparse."""
 
-    max_sweeps = 1000
+    target: Target
+    penalties: Penalties
+    strength: Strength | None = None
+    """Of the prior that holds back rows that were seen rarely."""
 
-    def __init__(
-        self,
-        tensor: BlockedTensor,
-        start: Kruskal,
-        seed: int,
-        penalties: Penalties | None = None,
-        extrapolate: bool = False,
-    ) -> None:
-        super().__init__(tensor, seed)
-        self.start, self.extrapolate = start, extrapolate
-        self.penalties = (Penalties() if penalties is None else penalties).in_units(
-            tensor.scale, tensor.ndim
-        )
-        self.modes = [mode for mode in range(tensor.ndim) if mode not in self.penalties.fixed]
+    def sweep(self, start: Kruskal, old: Walk) -> tuple[Kruskal, Array, Array, Array]:
+        target, penalties, prior = self.target, self.penalties, None
+        if self.strength is not None and target.has_gaps and np.isfinite(old.distance).all():
+            prior = Prior.fitted(old.form, self.strength.noise(old.distance), self.strength.most)
+        modes = [mode for mode in range(len(target.shape)) if mode not in penalties.fixed]
+        equations = partial(exact_equations, target, modes=modes)
+        spread = is_random(start) and not penalties.constraints and not penalties.fixed
+        model, explained = als_sweep(start, equations, partial(penalties.solve, prior), spread)
+        costs = (penalties.cost(form, prior) for form in (model, old.form))
+        return model, distances(target, model, explained), next(costs), next(costs)
 
-    def first(self) -> Kruskal:
-        return self.start
-
-    def equations(self, factors: list[Array]) -> Iterator[tuple[int, Array, Array]]:
-        return exact_equations(self.tensor, factors, self.modes)
-
-    def assess(self, model: Kruskal, explained: float) -> State:
-        return assess(self.tensor, model, explained)
-
-    def admit(self, model: Kruskal) -> Kruskal:
-        """The nearest model that meets the constraints, with unit columns."""
-        positive = self.penalties.nonnegative
-        unit = normalized(
-            [np.maximum(f, 0) if m in positive else f for m, f in enumerate(model.factors)]
-        )
-        return Kruskal(np.abs(model.weights) * unit.weights, unit.factors)
-
-    def sweep(self, state: State | None, number: int) -> State:
-        start = self.admit(self.first()) if state is None else state.form
-        noise = 0.0
-        if (
-            state is not None
-            and state.exact
-            and self.tensor.has_gaps
-            and self.penalties.ridge is None
-        ):
-            noise = noise_variance(self.tensor, state.error, sum(f.size for f in start.factors))
-        if self.extrapolate:
-            return extrapolated(state, partial(self._sweep, noise=noise), start, self.admit)
-        return self._sweep(start, noise)
-
-    def _sweep(self, old: Kruskal, noise: float) -> State:
-        penalties = self.penalties
-        current: list[Array] = []
-
-        def equations(factors: list[Array]) -> Iterator[tuple[int, Array, Array]]:
-            for equation in self.equations(factors):
-                current[:] = factors
-                yield equation
-
-        def solve(mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
-            return penalties.solve(mode, gram, rhs, factor, current, noise)
-
-        spread = is_random(old) and not penalties.nonnegative and not penalties.fixed
-        model, gain, explained = als_sweep(old, equations, solve, spread)
-        state = self.assess(model, explained)
-        cost = penalties.cost(model)
-        objective = state.error**2 + cost / (self.tensor.energy or 1)
-        gain = math.inf if is_random(old) else abs(gain + penalties.cost(old) - cost)
-        change = relative_gain(self.tensor, gain, math.sqrt(objective))
-        return replace(state, change=change, carry={"objective": objective})
+    def admit(self, stack: Kruskal) -> Kruskal:
+        """With unit columns that meet the constraints."""
+        factors = list(stack.factors)
+        for mode, fixed in self.penalties.fixed.items():
+            factors[mode] = np.broadcast_to(fixed, factors[mode].shape)
+        for mode, constraint in self.penalties.constraints.items():
+            factors[mode] = constraint.project(factors[mode].mT).mT
+        weights, units = normalized(factors)
+        for mode in self.penalties.constraints:  # a constant column need not meet a constraint
+            units[mode] = np.where(weights[..., None, :] > 0, units[mode], factors[mode])  # type: ignore[index]
+        return Kruskal(np.abs(stack.weights) * weights, units)

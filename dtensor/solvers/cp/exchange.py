@@ -13,9 +13,10 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, sketching
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.solvers.cp.als import normalized, random_start
+from dtensor.kernels.rows import pseudo_inverse
+from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.cp.probe import Probe, terms
-from dtensor.solvers.rows import pseudo_inverse
+from dtensor.solvers.cp.starts import by_idleness, random_start
 
 _PIVOTS = 8
 _CLEAR = 0.03  # of the squared residual, that a new component must explain
@@ -47,18 +48,11 @@ def exchanged(
     if gains[best] < _CLEAR * squares.sum() and not blind:
         return None
 
-    kept = np.delete(np.arange(rank + 1), _most_idle(model))
+    kept = np.delete(np.arange(rank + 1), by_idleness(model)[0])
     design = np.column_stack([design, offers[:, best]])[:, kept]
     factors = [np.column_stack([f, c[:, best]])[:, kept] for f, c in zip(model.factors, crosses)]
     weights = pseudo_inverse(design.T @ design) @ (values @ design)
     return normalized([factors[0] * weights, *factors[1:]])
-
-
-def _most_idle(model: Kruskal) -> int:
-    """The component with the least that lies outside the others' spans: small, or redundant."""
-    ridge = 1e-12 * np.eye(len(model.weights))
-    outside = [1 / np.linalg.inv(f.T @ f + ridge).diagonal() for f in model.factors]
-    return int(np.argmin(model.weights**2 * np.prod(outside, axis=0)))
 
 
 def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> Sequence[Array]:

@@ -123,6 +123,7 @@ class Play(NamedTuple):
 
 
 class Mwu(SketchedSolver):
+    id = "mwu-1"
     settings: MWU
     max_sweeps = 5000
 

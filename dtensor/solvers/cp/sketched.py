@@ -12,14 +12,14 @@ from dtensor import options
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.solvers.cp.als import als_sweep, exact_equations, is_random
+from dtensor.kernels.rows import least_squares
+from dtensor.solvers.cp.als import als_sweep, is_random, measured_sweep
 from dtensor.solvers.cp.probe import Probe, read_probe
 from dtensor.solvers.cp.rates import PROJECTIONS, default_rates, sketch_size
 from dtensor.solvers.cp.sketches import SKETCHES, sketched_equations
 from dtensor.solvers.cp.starts import from_starts
-from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
+from dtensor.solvers.driver import Solver, State, can_subtract
 from dtensor.solvers.problem import CpProblem
-from dtensor.solvers.rows import least_squares
 
 _PATIENCE = 20  # sweeps over which a fixed rate must show progress
 PROBE, SKETCH, CHOICE = range(3)  # independent random streams
@@ -30,6 +30,7 @@ Gauge = Callable[[Kruskal], float]
 class Sketching:
     """The settings that `SketchedALS` and `MWU` share."""
 
+    supports: ClassVar = frozenset({"cp", "sparse input", "init"})
     sketch: str = "leverage"
     regularization: str | None = "proximal"
     strength: float = 1e-3
@@ -39,13 +40,13 @@ class Sketching:
         options.choice(self.regularization, "regularization", ("proximal", "tikhonov", None))
         options.number(self.strength, "strength")
 
-    def solve(self, mode: int, gram: Array, rhs: Array, factor: Array) -> Array:
+    def solve(self, mode: int, gram: Array, rhs: Array, factor: Array, *others: Any) -> Array:
         """Equation (5). Columns have unit norm, so λ is relative to the diagonal of MᵀM."""
         if self.regularization is not None:
             gram = gram + self.strength * np.eye(len(gram))
         if self.regularization == "proximal":
             rhs = rhs + self.strength * factor
-        return least_squares(mode, gram, rhs, factor)
+        return least_squares(gram, rhs, factor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,10 +101,7 @@ class SketchedSolver(Solver):
         self.settings, self.start, self.rank = settings, start, len(start.weights)
 
     def exact_sweep(self, model: Kruskal) -> State:
-        equations = partial(exact_equations, self.tensor)
-        model, gain, explained = als_sweep(model, equations, self.settings.solve, is_random(model))
-        state = assess(self.tensor, model, explained)
-        return replace(state, change=relative_gain(self.tensor, gain, state.error))
+        return measured_sweep(self.tensor, model, self.settings.solve, spread=is_random(model))
 
     def sketched_sweep(self, model: Kruskal, rate: float, *key: int) -> Kruskal:
         if not self.affords(rate):
@@ -143,13 +141,14 @@ class SketchedSolver(Solver):
         if not can_subtract(tensor, state.error**2 / 4):
             return replace(state, error=tensor.error(state.form), exact=True)
 
-        equations = partial(exact_equations, tensor, modes=[int(np.argmax(tensor.shape))])
-        model, _, explained = als_sweep(state.form, equations, self.settings.solve)
-        return assess(tensor, model, explained, change=state.change, carry=state.carry)
+        last = measured_sweep(tensor, state.form, self.settings.solve, [np.argmax(tensor.shape)])
+        return replace(last, change=state.change, carry=state.carry)
 
 
 class FixedRate(SketchedSolver):
     """Stops when the sampled error has levelled off, and returns the best model that it saw."""
+
+    id = "sketched-1"
 
     def __init__(
         self, tensor: BlockedTensor, settings: Sketching, seed: int, start: Kruskal, rate: float

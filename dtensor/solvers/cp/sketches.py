@@ -12,10 +12,11 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, sketching
 from dtensor.kernels.products import Array
+from dtensor.kernels.rows import pseudo_inverse
 from dtensor.solvers.cp.als import exact_equations
 from dtensor.solvers.cp.probe import terms
 from dtensor.solvers.cp.rates import Size, sketch_size
-from dtensor.solvers.rows import pseudo_inverse
+from dtensor.solvers.target import Target
 
 Generator = np.random.Generator
 Sketch = Callable[[BlockedTensor, Sequence[Array], int, Size, Generator], tuple[Array, Array]]
@@ -30,7 +31,7 @@ def sketched_equations(
     for mode in range(tensor.ndim):
         size = sketch_size(tensor, mode, factors[0].shape[1], rate)
         if size.whole:
-            yield from exact_equations(tensor, factors, [mode])
+            yield from exact_equations(Target.of(tensor), factors, [mode])
         else:
             yield mode, *SKETCHES[sketch](tensor, factors, mode, size, rng)
 

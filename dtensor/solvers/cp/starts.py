@@ -1,16 +1,37 @@
-"""Starting points for CP, and the choice among them."""
+"""Starting points for CP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.matching import match
 from dtensor.kernels.products import Array, contract, unfold
 from dtensor.kernels.subspaces import leading
-from dtensor.solvers.cp.als import normalized, random_start
+from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.driver import Solver, State, iterate
 from dtensor.solvers.problem import CpProblem
+
+
+def random_start(shape: Sequence[int], rank: int, rng: np.random.Generator) -> Kruskal:
+    factors = normalized([rng.standard_normal((n, rank)) for n in shape]).factors
+    return Kruskal(np.zeros(rank), factors)
+
+
+def numbered_start(shape: Sequence[int], problem: CpProblem, number: int) -> Kruskal:
+    """A random start that suits the problem's constraints."""
+    rng, positive = np.random.default_rng([problem.seed, number]), problem.nonnegative
+    weights, factors = random_start(shape, problem.rank, rng)
+    return Kruskal(weights, [abs(f) if m in positive else f for m, f in enumerate(factors)])
+
+
+def by_idleness(model: Kruskal) -> Array:
+    """The components, by how little of them lies outside the others' spans."""
+    ridge = 1e-12 * np.eye(len(model.weights))
+    outside = [1 / np.linalg.inv(f.T @ f + ridge).diagonal() for f in model.factors]
+    return np.argsort(model.weights**2 * np.prod(outside, axis=0))
 
 
 def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal:
@@ -42,19 +63,6 @@ def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal
     return normalized(factors)
 
 
-def best_of(
-    count: int, solve: Callable[[int], State], enough: Callable[[list[State]], bool] | None = None
-) -> State:
-    """The best result of `count` starts, or of fewer once there are `enough` or passes run out."""
-    results = [solve(0)]
-    while len(results) < count and not (enough and enough(results)):
-        try:
-            results.append(solve(len(results)))
-        except OutOfPasses:
-            break
-    return min(results, key=lambda state: state.carry.get("objective", state.error**2))
-
-
 class Restarted(Solver):
     """Its first sweep runs a method from several starts. Later ones carry on from the best."""
 
@@ -63,37 +71,36 @@ class Restarted(Solver):
     ) -> None:
         super().__init__(tensor, seed)
         self.make, self.count, self.first = make, count, make(0)
-        self.tol, self.max_sweeps = self.first.tol, self.first.max_sweeps
+        self.id, self.tol, self.max_sweeps = self.first.id, self.first.tol, self.first.max_sweeps
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is not None:
             return self.first.sweep(state, number)
-        return best_of(self.count, lambda i: iterate(self.make(i), self.tol, self.max_sweeps))
+        ends = [iterate(self.first, self.tol, self.max_sweeps)]
+        try:
+            for start in range(1, self.count):
+                ends.append(iterate(self.make(start), self.tol, self.max_sweeps))
+        except OutOfPasses:
+            pass
+        objectives = [end.objective or end.error**2 * self.tensor.energy for end in ends]
+        best = ends[np.argmin(objectives)]
+        return replace(
+            best, starts=[(o, match(e.form, best.form)) for o, e in zip(objectives, ends)]
+        )
 
     def finish(self, state: State) -> State:
         return self.first.finish(state)
 
 
-def numbered_start(tensor: BlockedTensor, problem: CpProblem, number: int) -> Kruskal:
-    """The problem's `init` first, if it has one, and then random starts."""
-    if problem.init is not None and number == 0:
-        weights, factors = problem.init.times(tensor.scale)
-    else:
-        rng = np.random.default_rng([problem.seed, number])
-        weights, factors = random_start(tensor.shape, problem.rank, rng)
-        factors = [
-            abs(f) if m in problem.penalties.nonnegative else f for m, f in enumerate(factors)
-        ]
-    return Kruskal(weights, [problem.fixed.get(mode, f) for mode, f in enumerate(factors)])
-
-
 def from_starts(
     tensor: BlockedTensor, problem: CpProblem, solver: Callable[[Kruskal], Solver]
 ) -> Solver:
-    """`solver` from the problem's `init`, or from as many random starts as it asks for."""
+    """`solver` from the problem's `init`, and from as many random starts as it asks for."""
 
     def make(number: int) -> Solver:
-        return solver(numbered_start(tensor, problem, number))
+        if problem.init is not None and number == 0:
+            return solver(problem.init.times(tensor.scale))
+        return solver(numbered_start(tensor.shape, problem, number))
 
     count = problem.starts or 1
     return make(0) if count == 1 else Restarted(tensor, make, count, problem.seed)

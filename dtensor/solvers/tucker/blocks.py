@@ -7,7 +7,7 @@ With C_m = A_mᵀA_m and Y_n = X ×_{m≠n} A_mᵀ, no residual is ever formed:
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from dtensor.kernels.products import (
     without,
 )
 from dtensor.solvers.driver import State, assess, relative_gain
+from dtensor.solvers.target import coordinates
 from dtensor.solvers.tree import projections
 
 
@@ -71,23 +72,27 @@ def factor_target(view: Array, core: Array, mode: int) -> Array:
     return unfold(view, mode) @ unfold(core, mode).T
 
 
-def sweep_blocks(data: Any, model: Tucker, update: Update) -> tuple[Tucker, float]:
+def sweep_blocks(
+    data: Any, model: Tucker, update: Update, bases: Factors | None = None
+) -> tuple[Tucker, float]:
     """Update G, then A₁ to A_N, each from the newest values. Returns `Block.explained` too.
 
-    `data` is a tensor or some of its slices, which costs two passes, or a `Tucker` form.
+    `data` is a tensor or some of its slices, which costs two passes; or a core in `bases`.
     """
     core, factors = model.core, list[Any](model.factors)
-    grams = gram_matrices(factors)
+    grams, bases = gram_matrices(factors), bases or [None] * core.ndim
+    inner = coordinates(model, bases).factors
     modes = [mode for mode, f in enumerate(factors) if f is not None]
-    for mode, view, basis in _views(data, factors, modes):
+    for mode, view in projections(data, inner, modes):
+        view, basis = view.astype(np.float64, copy=False), bases[mode]
         if mode == modes[0]:
-            rows = factors[mode] if basis is None else basis.T @ factors[mode]
-            block = Block(None, core, contract(view, rows, mode), list(grams))
+            block = Block(None, core, contract(view, inner[mode], mode), list(grams))
             core = update(block, Tucker(core, factors))
         target = factor_target(view, core, mode)
         target = target if basis is None else basis @ target
         block = Block(mode, factors[mode], target, hessian_matrices(core, grams, mode))
         factors[mode] = update(block, Tucker(core, factors))
+        inner[mode] = factors[mode] if basis is None else basis.T @ factors[mode]
         grams[mode] = factors[mode].T @ factors[mode]
     return Tucker(core, factors), block.explained(factors[mode])
 
@@ -126,35 +131,25 @@ def off_plateau(change: float, error: float) -> float:
     return change * error**2 / (1 - error**2) if error < 1 else math.inf
 
 
-def scored(tensor: BlockedTensor, state: State) -> State:
-    """`state` with its true error, if it lacks that and a pass is allowed."""
-    if state.exact or not tensor.meter.allows(1):
-        return state
-    return replace(state, error=tensor.error(state.form), exact=True)
-
-
-def _views(
-    data: Any, factors: list[Any], modes: Sequence[int]
-) -> Iterator[tuple[int, Array, Array | None]]:
-    """Each Y_n in turn; of a form, as coordinates in a basis of mode n."""
-    if not isinstance(data, Tucker):
-        for mode, view in projections(data, factors, modes):
-            yield mode, view.astype(np.float64, copy=False), None
-        return
-    inner = [None if u is None else u.T @ f for u, f in zip(data.factors, factors)]
-    for mode in modes:
-        basis: Any = data.factors[mode]
-        yield mode, project(data.core, without(inner, mode)), basis
-        inner[mode] = basis.T @ factors[mode]
-
-
-def orthonormalized(model: Tucker, keep: Sequence[int] = ()) -> Tucker:
+def orthonormalized(
+    model: Tucker, keep: Sequence[int] = (), split: Callable[..., Any] = np.linalg.qr
+) -> Tucker:
     """The same tensor, with orthonormal factors in all modes but those in `keep`."""
     pairs = [
-        (f, None) if f is None or mode in keep else np.linalg.qr(f)
-        for mode, f in enumerate(model.factors)
+        (f, None) if f is None or mode in keep else split(f) for mode, f in enumerate(model.factors)
     ]
     return Tucker(expand(model.core, [r for _, r in pairs]), [q for q, _ in pairs])
+
+
+def polar(factor: Array) -> tuple[Array, Array]:
+    """The nearest orthonormal matrix, and the symmetric one that stretches it to `factor`."""
+    left, values, right = np.linalg.svd(factor, full_matrices=False)
+    return left @ right, (right.T * values) @ right
+
+
+def straightened(model: Tucker, keep: Sequence[int]) -> Tucker:
+    """As `orthonormalized`, but with the least change, so that a step can be extrapolated."""
+    return orthonormalized(model, keep, polar)
 
 
 def constrained(mode: int | None, nonnegative: Sequence[int], order: int) -> bool:

@@ -42,6 +42,7 @@ class _Leap(Hosvd):
 
 
 class ErrorBounded(SubspaceIteration):
+    id = "bounded-1"
     fixed_ranks = False
     _may_leap = False
 

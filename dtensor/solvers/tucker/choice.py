@@ -1,78 +1,80 @@
-"""From a method's name or settings to its solver."""
+"""From the name of a Tucker method to its solver."""
 
 import math
-from typing import Any
 
 from dtensor.blocked import BlockedTensor
+from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver
 from dtensor.solvers.problem import TuckerProblem
-from dtensor.solvers.tucker import singleshot
 from dtensor.solvers.tucker.bounded import ErrorBounded
-from dtensor.solvers.tucker.gappy import GappyBounded, GappyTucker
+from dtensor.solvers.tucker.default import DefaultTucker
+from dtensor.solvers.tucker.gappy_bounded import GappyBounded
 from dtensor.solvers.tucker.hooi import Hooi
 from dtensor.solvers.tucker.hosvd import Hosvd
-from dtensor.solvers.tucker.nonnegative import NonnegativeTucker
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import HEAVY_CORE, Ranks, compressed, core_shape
 
-TUCKER_METHODS: dict[str, Any] = {
-    "auto": None,
-    "hosvd": None,
-    "hooi": None,
-    "one-pass": None,
-    **singleshot.METHODS,
-}
-"""Each name, with its default settings if it has any. Settings have a `name` and a `solver`."""
 _CHEAP_GRAM = 1024  # rows
 _CHEAP_HOSVD = 2**24  # entries
 
 
-def tucker_solver(
-    tensor: BlockedTensor, problem: TuckerProblem, method: str, settings: Any
-) -> Solver:
-    if settings is not None:
-        return settings.solver(tensor, problem)
+def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
     ranks, max_error, init, seed = problem.ranks, problem.max_error, problem.init, problem.seed
-    if tensor.has_gaps:
-        return (GappyTucker if max_error is None else GappyBounded)(tensor, problem)
-    if problem.nonnegative:
-        return NonnegativeTucker(tensor, problem)
-    if method == "one-pass":
-        return OnePass(tensor, ranks, seed)
-    hosvd = Hosvd(tensor, ranks, seed, max_error)
-    if method == "hosvd":
-        return hosvd
+    if tensor.has_gaps and max_error is not None:
+        return GappyBounded(tensor, problem)
+    if tensor.has_gaps or problem.nonnegative or problem.loss:
+        return DefaultTucker(tensor, problem)
+    if max_error is None and init is None and not tensor.meter.allows(2):
+        decide("Fewer than two passes are allowed, so the model comes from one-pass sketches.")
+        solver = one_pass(tensor, problem)
+        solver.direct = False  # more passes would improve it
+        return solver
     first, *others = compressed(ranks)
-    spanned = any(map(tensor.spans, compressed(ranks)))
-    if max_error is None and init is None and not tensor.meter.allows(2) and method == "auto":
-        return OnePass(tensor, ranks, seed)
-    if not others and spanned and (method == "hooi" or tensor.shape[first] <= _CHEAP_GRAM):
-        return hosvd  # with one mode to compress, its singular vectors are the answer
-    if method == "hooi":
-        if init is not None and max_error is None:
-            return Hooi(tensor, init, seed)
-        # The Gram matrices of ST-HOSVD would cost many sweeps, be dense, or be beyond any task.
-        costly = max_error is None and (
-            (tensor.size > _CHEAP_HOSVD and not tensor.is_sparse)
-            or not spanned
-            or (tensor.is_sparse and not all(map(tensor.spans, compressed(ranks))))
-        )
-        return Hooi(tensor, SubspaceIteration(tensor, ranks, seed) if costly else hosvd, seed)
+    if not others and tensor.spans(first) and tensor.shape[first] <= _CHEAP_GRAM:
+        decide("Only one short mode is compressed, so its singular vectors are the answer.")
+        return hosvd(tensor, problem)
     if max_error is not None:
         return ErrorBounded(tensor, ranks, max_error, seed, init)
     if init is None and _barely_compressed(tensor, ranks):
-        solver = Hooi(tensor, hosvd, seed)
+        decide("The ranks are near the sizes, so Gram matrices cost less than spare columns.")
+        solver = Hooi(tensor, hosvd(tensor, problem), seed)
         solver.tol = SubspaceIteration.tol
         return solver
     return SubspaceIteration(tensor, ranks, seed, init)
 
 
 def _barely_compressed(tensor: BlockedTensor, ranks: Ranks) -> bool:
-    """Whether passes are free, and Gram matrices cost less than the work on spare columns."""
-    free = tensor.source.resident and math.isinf(tensor.meter.limit)
+    free = tensor.source.resident and not tensor.is_free and tensor.meter.allows(3 * tensor.ndim)
     most = 4 if math.prod(core_shape(ranks, tensor.shape)) > HEAVY_CORE else 2
     return free and all(
         tensor.shape[m] <= most * (ranks[m] or 0) and Hosvd.by_gram(tensor, m)
         for m in compressed(ranks)
     )
+
+
+def one_pass(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
+    return OnePass(tensor, problem.ranks, problem.seed)
+
+
+def hosvd(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
+    return Hosvd(tensor, problem.ranks, problem.seed, problem.max_error)
+
+
+def hooi(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
+    modes = compressed(problem.ranks)
+    spanned = any(map(tensor.spans, modes))
+    if len(modes) == 1 and spanned:
+        return hosvd(tensor, problem)
+    if problem.init is not None and problem.max_error is None:
+        return Hooi(tensor, problem.init, problem.seed)
+    # The Gram matrices of ST-HOSVD would cost many sweeps, be dense, or be beyond any task.
+    costly = problem.max_error is None and (
+        not all(map(tensor.spans, modes))
+        if tensor.is_sparse
+        else tensor.size > _CHEAP_HOSVD or not spanned
+    )
+    start = (
+        SubspaceIteration(tensor, problem.ranks, problem.seed) if costly else hosvd(tensor, problem)
+    )
+    return Hooi(tensor, start, problem.seed)

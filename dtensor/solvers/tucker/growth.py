@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor
+from dtensor.blocked import BlockedTensor, as_blocked
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import energy, gram_matrices, only, project, unfold, without
 from dtensor.kernels.subspaces import extended, outside
-from dtensor.solvers.driver import can_subtract, iterate, uncertainty
+from dtensor.solvers.copies import Copy
+from dtensor.solvers.driver import State, can_subtract, iterate, uncertainty
+from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.blocks import Block, factor_target, hessian_matrices
-from dtensor.solvers.tucker.nonnegative import fit_compressed
+from dtensor.solvers.tucker.default import approximation
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.singleshot import INNER_STEPS, Exact
 from dtensor.solvers.tucker.steps import line_search
@@ -52,7 +55,9 @@ class Plan(NamedTuple):
 def summary(tensor: BlockedTensor, plan: Plan) -> tuple[Tucker, float]:
     """An orthonormal model with spare columns, and its distance."""
     ranks, spare, tol, seed = plan
-    solver = SubspaceIteration(tensor, capped(ranks, tensor.shape), seed, spare=max(spare, PROBES))
+    solver = SubspaceIteration(
+        tensor, capped(ranks, tensor.shape), seed, spare=max(spare, PROBES), restart=False
+    )
     solver.tol = tol
     state = iterate(solver, tol, _MOST_PASSES)
     wide = corner(state.carry["wide"], [r and r + spare for r in ranks])
@@ -174,7 +179,9 @@ def truncated(
     ranks = capped(ranks, wide.core.shape)
     wide = rotate(wide, best_rotations(wide.core, ranks, 1e-6 * missed**2))
     if nonnegative:
-        model, squared = fit_compressed(wide, ranks, nonnegative, missed**2, _SETTLED)
+        target = Target.copy(as_blocked(wide.core), wide, lost=missed**2)
+        copy = Copy(target, State(corner(wide, ranks), math.inf))
+        model, squared = approximation(copy, TuckerProblem(ranks, nonnegative=tuple(nonnegative)))
         return model, math.sqrt(squared)
     return corner(wide, ranks), math.sqrt(missed**2 + dropped_energy(wide.core, ranks))
 

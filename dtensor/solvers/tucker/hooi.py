@@ -19,6 +19,7 @@ _START_SWEEPS = 3
 class Hooi(Solver):
     """Each factor in turn becomes the best for the others. A sweep is two passes."""
 
+    id = "hooi-1"
     projects = True
 
     def __init__(self, tensor: BlockedTensor, start: Solver | Factors, seed: int) -> None:

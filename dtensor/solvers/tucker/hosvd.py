@@ -36,6 +36,7 @@ class Hosvd(Solver):
     instead, as in the classical HOSVD. The same error bound holds.
     """
 
+    id = "hosvd-1"
     direct = projects = True
 
     def __init__(

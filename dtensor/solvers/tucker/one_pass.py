@@ -21,6 +21,7 @@ _HELD_OUT = 6  # columns per mode that only score the model
 
 
 class OnePass(Solver):
+    id = "one-pass-1"
     direct = True
 
     def __init__(self, tensor: BlockedTensor, ranks: Ranks, seed: int) -> None:

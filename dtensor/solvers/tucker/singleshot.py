@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.blocked.slices import Slices, slabs, widest_choice
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, energy, gram_matrices, project, without
-from dtensor.solvers.driver import Solver, State
+from dtensor.solvers.copies import first_copy
+from dtensor.solvers.driver import Solver, State, iterate, scored
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker.blocks import (
     Block,
@@ -23,11 +24,12 @@ from dtensor.solvers.tucker.blocks import (
     hessian_matrices,
     off_plateau,
     orthonormalized,
-    scored,
     sweep_blocks,
 )
-from dtensor.solvers.tucker.nonnegative import given_start, known_error, sketched_start
+from dtensor.solvers.tucker.default import approximation
+from dtensor.solvers.tucker.nonnegative import given_start
 from dtensor.solvers.tucker.steps import cubic_step, follow, line_search
+from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import compressed, core_shape
 
 INNER_STEPS = 10
@@ -69,6 +71,7 @@ class Singleshot:
     0.1
     """
 
+    supports: ClassVar = frozenset({"tucker", "sparse input", "nonnegative", "init"})
     fraction: float = 1.0
     mode: int | None = None
     step: str | float = "line-search"
@@ -107,12 +110,10 @@ class Singleshot:
         return (Exact if self.fraction == 1 else Inexact)(tensor, problem, self)
 
 
-METHODS = {"singleshot": Singleshot(), "singleshot-inexact": Singleshot(fraction=0.2)}
-
-
 class Exact(Solver):
     """A sweep is two passes. States carry `iterate`, the model as the steps left it."""
 
+    id = "singleshot-1"
     tol = 1e-4
     max_sweeps = 200
 
@@ -137,7 +138,7 @@ class Exact(Solver):
         if problem.init is not None:
             return given_start(tensor, problem)
         if self.settings.start == "sketch":
-            return sketched_start(tensor, problem, 1e-3, _SKETCH_PASSES)
+            return self.sketched_start()
         shape = core_shape(problem.ranks, tensor.shape)
         drawn: list[Any] = [
             r and self.draw(m, (tensor.shape[m], r)) for m, r in enumerate(problem.ranks)
@@ -146,6 +147,16 @@ class Exact(Solver):
         core = self.draw(None, shape)
         core *= math.sqrt(tensor.energy / np.vdot(core, project(core, gram_matrices(factors))))
         return State(Tucker(core, factors), math.inf, exact=False)
+
+    def sketched_start(self) -> State:
+        """A model from a few passes of the default Tucker, which keeps the constraints."""
+        tensor, problem = self.tensor, self.problem
+        solver = SubspaceIteration(tensor, problem.ranks, problem.seed)
+        state = iterate(solver, solver.tol, _SKETCH_PASSES)
+        if not problem.nonnegative:
+            return State(state.form, state.error, state.exact)
+        model, distance = approximation(first_copy(tensor, state), problem)
+        return State(model, math.sqrt(distance / (tensor.energy or 1)), exact=False)
 
     def draw(self, mode: int | None, shape: Any) -> Any:
         """Gaussian entries for a block, without their signs if it is non-negative."""
@@ -164,7 +175,8 @@ class Exact(Solver):
         def update(block: Block, model: Tucker) -> Array:
             return self.descend(block, steps)
 
-        return exact_sweep(self.tensor, model, update, known_error(state), self.problem.nonnegative)
+        error = state.error if state.exact else math.inf
+        return exact_sweep(self.tensor, model, update, error, self.problem.nonnegative)
 
     def finish(self, state: State) -> State:
         return scored(self.tensor, state)
@@ -243,6 +255,7 @@ class Inexact(Exact):
     that the previous epoch met.
     """
 
+    id = "singleshot-inexact-1"
     tol = 1e-3
     max_sweeps = 500
 

@@ -18,12 +18,22 @@ from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, Factors, energy, only
 from dtensor.kernels.subspaces import orthonormal, widen
+from dtensor.solvers import costs
+from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
+from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_scouts
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
 from dtensor.solvers.tucker.schedule import core_is_heavy, random_widths, schedule
 from dtensor.solvers.tucker.simultaneous import update_all
-from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape, corner
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    compressed,
+    core_shape,
+    corner,
+    dropped_energy,
+    restarted,
+)
 from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
 
 _TIGHT = 1e-4  # a `tol` below this is judged over two passes
@@ -32,6 +42,7 @@ _TIGHT = 1e-4  # a `tol` below this is judged over two passes
 class SubspaceIteration(Solver):
     """Its states carry `wide`, the model with its spare columns, and `bases` for the next pass."""
 
+    id = "subspace-1"
     tol = 3e-3
     max_sweeps = 200
     projects = True
@@ -44,9 +55,10 @@ class SubspaceIteration(Solver):
         seed: int,
         init: Factors | None = None,
         spare: int | None = None,
+        restart: bool = True,
     ) -> None:
         super().__init__(tensor, seed)
-        self.ranks, self.init, self.spare = ranks, init, spare
+        self.ranks, self.init, self.spare, self.restart = ranks, init, spare, restart
         if tensor.is_sparse:  # the error is often near 1, where small changes are much of the fit
             self.tol /= 10
 
@@ -68,6 +80,31 @@ class SubspaceIteration(Solver):
         return widths
 
     def sweep(self, state: State | None, number: int) -> State:
+        new = self._pass(state, number)
+        return self._restarted(new) if self.restart and self.fixed_ranks and number == 1 else new
+
+    def _restarted(self, state: State) -> State:
+        """The state of a better optimum, if other starts on the wide core find one."""
+        wide, ranks, tol = state.carry["wide"], self.ranks, self._negligible(state.error)
+        core = state.form.core
+        weakest = min(energy(core.take(-1, mode)) for mode in compressed(ranks))
+        # Another optimum trades the weakest kept direction for one in the spare columns.
+        if (
+            2 * dropped_energy(wide.core, ranks) < weakest
+            or weakest < 0.02 * state.error**2 * self.tensor.energy
+        ):
+            return state
+        count = costs.starts(Target.copy(self.tensor, wide), 8 * max(core.shape))
+        decide(
+            f"The ranks cut through components of like size: {count} more starts ran on the core."
+        )
+        better = restarted(wide, ranks, tol, count, self.rng())
+        if better is wide:
+            return state
+        carry = {"bases": better.factors, "contracted": state.carry.get("contracted", ())}
+        return replace(self.conclude(better, ranks, carry), change=math.inf)
+
+    def _pass(self, state: State | None, number: int) -> State:
         tensor, rng = self.tensor, self.rng(number)
         ranks = state.carry.get("ranks", self.ranks) if state else self.ranks
         widths = self.widths(ranks)

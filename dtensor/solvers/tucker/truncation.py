@@ -1,12 +1,13 @@
 """Making a small core smaller, which reads no data."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, Factors, contract, energy, project, unfold, without
-from dtensor.kernels.subspaces import leading
+from dtensor.kernels.subspaces import leading, random_basis
 
 Ranks = Sequence[int | None]
 """One per mode; `None` leaves the mode uncompressed."""
@@ -62,14 +63,42 @@ def best_rotations(
         rotations, captured = list(start), warm
     if energy(core) - captured <= tol:
         return rotations
+    return _hooi(core, ranks, rotations, tol, captured)[0]
+
+
+def _hooi(
+    core: Array, ranks: Ranks, rotations: list[Any], tol: float, captured: float, first: int = 0
+) -> tuple[list[Array | None], float]:
+    modes = compressed(ranks)
     for _ in range(1 if core.size > HEAVY_CORE else 50):
-        for mode in compressed(ranks):
+        for mode in modes[first:] + modes[:first]:
             view = unfold(project(core, without(narrow(rotations, ranks), mode)), mode)
             rotations[mode] = basis = leading(view, core.shape[mode])
         before, captured = captured, energy(basis[:, : ranks[mode]].T @ view)
         if captured - before <= max(tol, 1e-15 * captured):
             break
-    return rotations
+    return rotations, captured
+
+
+def restarted(
+    wide: Tucker, ranks: Ranks, tol: float, count: int, rng: np.random.Generator
+) -> Tucker:
+    """`wide`, whose corner is a local optimum, rotated to the best that `count` other starts find.
+
+    HOOI cannot trade a component for a stronger one, since all modes must change at once. Each
+    start mixes the weaker half of every mode with the columns beyond the rank.
+    """
+    for number in range(count):
+        rotations: list[Any] = [r and np.eye(n) for r, n in zip(ranks, wide.core.shape)]
+        for mode in compressed(ranks):
+            kept = (ranks[mode] or 0) // 2 * (number % 2)
+            rest = len(rotations[mode]) - kept
+            rotations[mode][kept:, kept:] = random_basis(rest, rest, rng)
+        first = number % len(compressed(ranks))
+        rotations, captured = _hooi(wide.core, ranks, rotations, tol, 0.0, first)
+        if captured > energy(corner(wide, ranks).core) + tol:
+            wide = rotate(wide, rotations)
+    return wide
 
 
 def smallest_ranks(core: Array, sizes: Ranks, allowed: float) -> list[int | None]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor
+from dtensor.blocked.tensor import BlockedTensor
 from dtensor.kernels import cells
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.sparse import Entries

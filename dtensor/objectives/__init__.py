@@ -1,0 +1,1 @@
+"""What a fit minimises: a loss, constraints on the factors, and penalties."""

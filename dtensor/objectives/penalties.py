@@ -1,0 +1,138 @@
+"""The constraints and penalties of a CP fit, and the update of a factor under them.
+
+Models have unit columns, and may be stacked along a leading axis.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.products import Array
+from dtensor.kernels.rows import hals, least_squares, plus_diagonal
+from dtensor.objectives.constraints import Constraint, NonNegative
+
+
+class Prior(NamedTuple):
+    """Gaussian priors on the columns, with the weights multiplied in. One entry per mode."""
+
+    precisions: list[Array]
+    levels: list[Array]
+    """Which columns are pulled towards their own mean, rather than towards zero."""
+
+    @classmethod
+    def fitted(cls, model: Kruskal, noise: Array, most: float) -> "Prior":
+        """For entries whose variance around the model is `noise`.
+
+        No precision exceeds `most`, or a component that starts weak would die.
+        """
+        squares = np.where(model.weights > 0, model.weights**2, np.inf)
+        precisions, levels = [], []
+        for factor in model.factors:
+            variation = _variation(factor)
+            # Only a column that carries a level is centred on it. A weak one would turn constant.
+            levels.append(level := variation < 0.5)
+            with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+                own = noise[..., None] * factor.shape[-2] / squares / np.where(level, variation, 1)
+            precisions.append(np.fmin(own, np.where(level, most, most / len(model.factors))))
+        return cls(precisions, levels)
+
+    def on_weights(self, factors: Sequence[Array], but: int = -1) -> Array:
+        """The cost of each component per squared weight."""
+        terms = [
+            precision * np.where(level, _variation(factor), 1) * (mode != but)
+            for mode, (precision, level, factor) in enumerate(zip(*self, factors))
+        ]
+        return np.sum(terms, axis=0)
+
+
+def _variation(factor: Array) -> Array:
+    """The share of each unit column that is not constant."""
+    return np.maximum(1 - factor.sum(axis=-2) ** 2 / factor.shape[-2], 1e-12)
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The objective is the loss plus `cost`, over models that meet the constraints."""
+
+    constraints: Mapping[int, Constraint] = field(default_factory=dict)
+    fixed: Mapping[int, Array] = field(default_factory=dict)
+    """The factors that stay as they are, with unit columns."""
+    ridge: float | None = None
+    """On the squared norms of the factors, each component's weight spread evenly over them."""
+    l1: tuple[float, ...] = ()
+    """For each mode, on the 1-norm of its factor with the weights multiplied in."""
+    shrinkage: float = 0.0
+    """On the squared weights. A fit chooses it, to keep components from cancelling."""
+
+    @property
+    def nonnegative(self) -> tuple[int, ...]:
+        return tuple(m for m, c in sorted(self.constraints.items()) if isinstance(c, NonNegative))
+
+    @property
+    def smooth(self) -> bool:
+        """Whether the objective is a sum of squares in free factors, as Gauss-Newton needs."""
+        return not (self.constraints or self.fixed or self.ridge or any(self.l1))
+
+    def is_free(self, mode: int) -> bool:
+        """Whether the objective is the same in any orthonormal basis of this mode."""
+        return mode not in {*self.constraints, *self.fixed} and not any(self.l1[mode : mode + 1])
+
+    def in_units(self, scale: float, order: int) -> "Penalties":
+        """For the data times `scale`."""
+        ridge = self.ridge and self.ridge * scale ** (1 - 1 / order) * scale ** (1 - 1 / order)
+        return replace(self, ridge=ridge, l1=tuple(p * scale for p in self.l1))
+
+    def cost(self, model: Kruskal, prior: Prior | None = None) -> Array:
+        weights, factors = model
+        each = (self.shrinkage + (prior.on_weights(factors) if prior else 0)) * weights**2
+        if self.ridge:
+            each += self.ridge * len(factors) * weights ** (2 / len(factors))
+        if any(self.l1):
+            each += weights * self._sparsity(factors)
+        return each.sum(axis=-1)
+
+    def _sparsity(self, factors: Sequence[Array], but: int = -1) -> Array:
+        pairs = enumerate(zip(self.l1, factors))
+        return np.sum([p * np.abs(f).sum(axis=-2) * (m != but) for m, (p, f) in pairs], axis=0)
+
+    def solve(
+        self,
+        prior: Prior | None,
+        mode: int,
+        gram: Array,
+        rhs: Array,
+        old: Array,
+        factors: Sequence[Array],
+    ) -> Array:
+        """The new factor, weights included, for the other `factors`."""
+        if self.ridge or self.shrinkage or prior:
+            added = np.full((*old.shape[:-2], old.shape[-1]), self.shrinkage)
+            if self.ridge and old.any():
+                squares = np.square(old).sum(axis=-2)
+                squares = np.maximum(squares, 1e-30 * squares.max())
+                added += self.ridge * squares ** (1 / len(factors) - 1)
+            if prior:
+                added += prior.on_weights(factors, but=mode) + prior.precisions[mode]
+                pull = prior.precisions[mode] * prior.levels[mode] * old.mean(axis=-2)
+                rhs = rhs + pull[..., None, :]
+            gram = plus_diagonal(gram, added if gram.ndim == old.ndim else added[..., None, :])
+        constraint, sparse = self.constraints.get(mode), any(self.l1)
+        if constraint is None and not sparse:
+            return least_squares(gram, rhs, old)
+        # The other modes' 1-norms grow with a component's weight, which is this column's 2-norm.
+        group = self._sparsity(factors, but=mode) if sparse else None
+
+        def proximal(column: Array, r: int, curvature: Array) -> Array:
+            if sparse:
+                column = np.sign(column) * (np.abs(column) - self.l1[mode] / 2 / curvature).clip(0)
+            if constraint is not None:
+                column = constraint.project(column)
+            if group is not None:
+                norm = np.linalg.norm(column, axis=-1, keepdims=True).clip(1e-300)
+                column *= (norm - group[..., r, None] / (2 * curvature)).clip(0) / norm
+            return column
+
+        return hals(gram, rhs, old, proximal, entrywise=constraint is None or constraint.entrywise)

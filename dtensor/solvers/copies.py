@@ -1,0 +1,231 @@
+"""Compressed copies of the data: the first, and the corrected one that each later pass gives.
+
+A corrected copy has the data's own error and gradient at one model. So a model that is the best
+for its own corrected copy is a stationary point on the data, however much the copy leaves out.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, coverage
+from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.gaps import design_matrix
+from dtensor.kernels.products import Array, Factors, energy, fold, unfold
+from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, widen
+from dtensor.solvers.decisions import decide, noting
+from dtensor.solvers.driver import Run, State, assess, iterate
+from dtensor.solvers.target import Target, coordinates, expanded
+from dtensor.solvers.tucker.one_pass import OnePass
+from dtensor.solvers.tucker.subspace import SubspaceIteration
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    best_rotations,
+    compressed,
+    corner,
+    dropped_energy,
+    restarted,
+    rotate,
+)
+
+_PASSES = 3  # of compression; the fewest that find an event which the first sample missed
+_TRUSTED = 0.05  # of a residual; the errors of filling it make no component that is stronger
+
+
+class Copy(NamedTuple):
+    target: Target
+    tucker: State
+    """A Tucker model of the ranks that it was made for. No other model of them is much better."""
+
+    def spare_share(self) -> float:
+        """The strongest spare direction's squared norm over the weakest kept one's, in any mode."""
+        core, shares = self.target.tensor.source.array, [0.0]
+        for mode, rank in enumerate(self.tucker.form.core.shape):
+            if rank < core.shape[mode]:
+                squares = np.linalg.eigvalsh(unfold(core, mode) @ unfold(core, mode).T)[::-1]
+                shares.append(squares[rank] / max(squares[rank - 1], 1e-16 * squares[0], 1e-300))
+        return max(shares)
+
+
+def overstep(tensor: BlockedTensor) -> float:
+    """Zeros in the gaps shrink a residual by the density, so a correction is enlarged again."""
+    return 1 / coverage.survey(tensor).densities[2] if tensor.has_gaps else 1.0
+
+
+def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Copy:
+    """The first copy of complete data."""
+    if not tensor.meter.allows(2):
+        decide("Fewer than two passes are allowed, so the copy comes from one-pass sketches.")
+        state = OnePass(tensor, ranks, seed).sweep(None, 0)
+        return Copy(Target.copy(tensor, state.form, lost=state.error**2 * tensor.energy), state)
+    spare = max((w or 0) - (r or 0) for w, r in zip(widths, ranks))
+    solver, run = SubspaceIteration(tensor, ranks, seed, spare=spare, restart=False), Run()
+    state = iterate(solver, solver.tol, _PASSES if tensor.ndim > 2 else solver.max_sweeps, run)
+    return first_copy(
+        tensor, replace(state, change=0.0 if run.stop_reason == "converged" else math.inf)
+    )
+
+
+def first_copy(tensor: BlockedTensor, state: State) -> Copy:
+    """From a state of the default Tucker, whose model is the corner of a wider one."""
+    wide = state.carry["wide"]
+    lost = state.error**2 * tensor.energy - dropped_energy(wide.core, state.form.core.shape)
+    return Copy(Target.copy(tensor, wide, lost=max(lost, 0.0)), replace(state, carry={}))
+
+
+def rough_fill(
+    tensor: BlockedTensor,
+    ranks: Ranks,
+    widths: Ranks,
+    seed: int,
+    base: Tucker | None = None,
+    mask: Array | None = None,
+) -> Copy:
+    """For data with gaps: `base`, or else the mean, plus a fit of the residual with zeros in them.
+
+    A start that took the gaps themselves for zeros would spend a component on the hole.
+    """
+    base = base or _level(tensor, ranks)
+    residual = tensor.misfit(base)
+    with noting(None):
+        rest = compress(residual, ranks, widths, seed).target
+    core, step = rest.tensor.source.array, overstep(tensor)
+    if step > 2 and tensor.meter.allows(2):  # few observations may lie anywhere: measure the step
+        step = energy(core) / (tensor.misfit(Tucker(core, rest.bases), data=0).energy or 1)
+    bases = [q if q is None else extended(q, f) for q, f in zip(rest.bases, base.factors)]
+    whole = coordinates(base, bases).dense()
+    whole[tuple(map(slice, core.shape))] += step * core
+    lost = max(residual.energy - step * energy(core), 0.0)
+    whole = whole if mask is None else whole * mask
+    target = Target.copy(tensor, Tucker(whole, bases), lost=lost, weight=1 / step, mask=mask)
+    model, distance = truncated(target, ranks)
+    error = math.sqrt(distance / (tensor.energy or 1))
+    return Copy(target, State(model, error, exact=False, change=math.inf))
+
+
+def _level(tensor: BlockedTensor, ranks: Ranks) -> Tucker:
+    sizes = [n if r else 1 for r, n in zip(ranks, tensor.shape)]
+    level = coverage.survey(tensor).mean * math.sqrt(math.prod(sizes))
+    core = np.full([n // size for n, size in zip(tensor.shape, sizes)], level)
+    return Tucker(core, [np.full((n, 1), n**-0.5) if r else None for r, n in zip(ranks, sizes)])
+
+
+def truncated(
+    target: Target,
+    ranks: Ranks,
+    start: Tucker | None = None,
+    restarts: int = 0,
+    rng: np.random.Generator | None = None,
+) -> tuple[Tucker, float]:
+    """The best Tucker model of a copy, its mask filled with means, and the model's distance."""
+    core, mask = target.tensor.source.array, target.mask
+    if mask is not None:
+        places = tuple(mode for mode, n in enumerate(mask.shape) if n > 1)
+        core = core + (1 - mask) * (core.sum(axis=places, keepdims=True) / mask.sum())
+    tol = 1e-6 * (target.lost / target.weight + 1e-9 * energy(core))
+    identities: list[Any] = [r and np.eye(n) for r, n in zip(ranks, core.shape)]
+    warm = start and [
+        f if f is None else extended(orthonormal(f), eye)
+        for f, eye in zip(coordinates(start, target.bases).factors, identities)
+    ]
+    wide = rotate(Tucker(core, identities), best_rotations(core, ranks, tol, warm))
+    model = corner(restarted(wide, ranks, tol, restarts, rng) if rng else wide, ranks)
+    distance = energy((core - model.dense()) * (1 if mask is None else mask))
+    return expanded(model, target.bases), target.lost + target.weight * distance
+
+
+def fill(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int, mask: Array | None) -> Copy:
+    """The first copy of data with gaps, which ever better Tucker models fill. `mask` is kept.
+
+    The errors of a fill look like components, and one that fitted them would hand them on for
+    ever. So only components that are far stronger than those errors make the next fill.
+    """
+    gaps = coverage.survey(tensor)
+    share = 1 - tensor.count / (tensor.size * (1 if mask is None else mask.mean()))
+    base, residual = None, tensor.energy - tensor.count * gaps.mean**2
+    while True:
+        copy = rough_fill(tensor, ranks, widths, seed, base, mask)
+        if share < 1e-12 or not tensor.meter.allows(2 * _PASSES):
+            return copy
+        model, least = copy.tucker.form, min(30 * share, _TRUSTED) * residual
+        strong = [
+            rank and max(int(np.sum(np.square(unfold(model.core, mode)).sum(axis=1) > least)), 1)
+            for mode, rank in enumerate(ranks)
+        ]
+        base, before = corner(model, strong), residual
+        # An estimate, which the fill's own errors make too hopeful beyond a hundredfold gain.
+        residual = max(copy.target.distance(base, 0.0, exactly=True), 1e-2 * share * before)
+        if not 1e-20 * tensor.energy < residual < 0.7 * before or (
+            strong == list(ranks) and 30 * share < _TRUSTED
+        ):
+            return copy
+
+
+def _pattern(mask: Array, shape: Sequence[int], mode: int) -> Array:
+    """What every row of a mask's unfolding is, along a mode in which the mask is fixed."""
+    return np.broadcast_to(mask, [1 if m == mode else n for m, n in enumerate(shape)]).ravel()
+
+
+def around(model: Form, copy: Target | None, widths: Ranks) -> list[Array | None]:
+    """Bases that hold the model's factors, and then the most of what else the last copy held."""
+    bases: list[Array | None] = []
+    for mode, (factor, width) in enumerate(zip(model.factors, widths)):
+        if factor is None or width is None or width >= len(factor):
+            bases.append(None)
+            continue
+        basis = orthonormal(factor)
+        if copy is not None and (old := copy.bases[mode]) is not None and width > basis.shape[1]:
+            unfolding = unfold(copy.tensor.source.array, mode)
+            squares, vectors = np.linalg.eigh(unfolding @ unfolding.T)
+            rest = outside(old @ (vectors * np.sqrt(squares.clip(0))), basis)
+            basis = extended(basis, leading(rest, width - basis.shape[1]))
+        bases.append(widen(basis, width, np.random.default_rng(mode)))
+    return bases
+
+
+def corrected(
+    tensor: BlockedTensor,
+    model: Form,
+    bases: Factors,
+    residual: BlockedTensor | None = None,
+    step: float = 1.0,
+    mask: Array | None = None,
+) -> tuple[Target, State]:
+    """From one pass, the corrected copy at a model that lies in `bases`, and the model's state.
+
+    The copy is the model plus `step` times the `residual`, by default X − model, as far as that
+    lies in the bases or bears on the gradient.
+    """
+    modes, inner = compressed([q if q is None else 1 for q in bases]), coordinates(model, bases)
+    own, rows = inner.dense(), []
+    for mode in modes:
+        design = design_matrix(inner, mode)
+        if mask is not None:
+            design = design * _pattern(mask, own.shape, mode)
+        rows.append(orthonormal(design.T).T)
+    against = [fold(each, own.shape, mode) for mode, each in zip(modes, rows)]
+    source = tensor if residual is None else residual
+    *arms, core = source.views(bases, [*((mode,) for mode in modes), ()], [*against, None])
+    if residual is None:
+        state = assess(tensor, model, float(np.vdot(own, 2.0 * core - own)))
+        core = core - own
+    else:
+        state = State(model, math.sqrt(residual.energy / (tensor.energy or 1)))
+
+    wider = list(bases)
+    for mode, arm in zip(modes, arms):
+        wider[mode] = extended(np.asarray(bases[mode]), arm)
+    inside = tuple(map(slice, own.shape))
+    whole = np.zeros([n if q is None else q.shape[1] for n, q in zip(own.shape, wider)])
+    whole[inside] = core
+    for mode, arm, each in zip(modes, arms, rows):
+        beyond = slice(own.shape[mode], None)
+        added = np.asarray(wider[mode])[:, beyond].T @ arm @ each
+        whole[(*inside[:mode], beyond, *inside[mode + 1 :])] = fold(added, own.shape, mode)
+    lost = max(state.error**2 * tensor.energy - step * energy(whole), 0.0)
+    whole *= step
+    whole[inside] += own if mask is None else own * mask
+    return Target.copy(tensor, Tucker(whole, wider), lost=lost, weight=1 / step, mask=mask), state

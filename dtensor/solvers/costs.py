@@ -1,0 +1,110 @@
+"""The cost model: what sweeps, copies and passes cost, and so which of them a default spends.
+
+Costs are in multiply-adds, and follow from shapes alone. They never depend on a clock, on the
+workers, or on a limit that is not reached, so neither does the model.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, coverage
+from dtensor.kernels.products import Array
+from dtensor.solvers.target import Target
+
+Ranks = Sequence[int | None]
+
+_ROUND = 2**32  # that one descent may take before it reports back; some tenths of a second
+_NONZERO = 16  # dense entries that cost as much as a nonzero, whose rows are fetched at random
+_MOST_STARTS = 8  # at once; Python's time for a step then equals the arithmetic on a usual copy
+_SAVING = 2  # a copy must cut a sweep's work by this, to repay the passes that make and mend it
+_FEW = 10  # observations per parameter; with fewer, least squares predicts clearly worse
+
+
+class Layout(NamedTuple):
+    """How a default fit compresses its data."""
+
+    ranks: Ranks
+    """Of the Tucker model that the copy is made for."""
+    widths: Ranks | None
+    """Of the copy. `None` if none would pay."""
+    mask: Array | None = None
+    """Gaps that the copy keeps, by leaving the modes in which they vary uncompressed."""
+    corrected: bool = False
+    """Whether the fit converges on corrected copies, rather than on the data itself."""
+
+
+def layout(tensor: BlockedTensor, ranks: Ranks, parameters: int) -> Layout:
+    if (mask := land(tensor)) is not None:
+        # A mask that is fixed along a mode commutes with contracting that mode.
+        along = [rank if n == 1 else None for rank, n in zip(ranks, mask.shape)]
+        if any(along) and (found := _compressed(tensor, along, mask)).widths:
+            return found
+    if tensor.has_gaps and (tensor.is_sparse or is_thin(tensor, parameters + _core(tensor, ranks))):
+        return Layout(ranks, None)  # a Tucker model could not fill the gaps
+    return _compressed(tensor, ranks, None)
+
+
+def _compressed(tensor: BlockedTensor, ranks: Ranks, mask: Array | None) -> Layout:
+    def pays(widths: Ranks) -> bool:
+        return fits(tensor, widths) and _SAVING * _core(tensor, widths) <= _entries(tensor)
+
+    # Each spare column multiplies the core, so a tensor of high order gets few.
+    for spare in (max(4, max(r or 0 for r in ranks) // 2 + 1) if tensor.ndim < 5 else 2), 2:
+        if pays(widths := [r and min(r + spare, n) for r, n in zip(ranks, tensor.shape)]):
+            wider = [w and r and w + r for w, r in zip(widths, ranks)]
+            return Layout(ranks, widths, mask, not tensor.is_free and pays(wider))
+    return Layout(ranks, None)
+
+
+def land(tensor: BlockedTensor) -> Array | None:
+    """Ones, with zeros in the fibres that are never observed; of size 1 along some mode."""
+    masks = coverage.survey(tensor).unobserved if tensor.has_gaps else ()
+    regions = [mask for mask in masks if sum(n > 1 for n in mask.shape) > 1]
+    if not regions:
+        return None
+    along = [mode for mode, n in enumerate(regions[0].shape) if n == 1]
+    seen = [~mask for mask in masks if all(mask.shape[mode] == 1 for mode in along)]
+    return np.asarray(math.prod(seen), np.float64)
+
+
+def is_thin(tensor: BlockedTensor, parameters: int) -> bool:
+    return tensor.has_gaps and tensor.count < _FEW * parameters
+
+
+def fits(tensor: BlockedTensor, widths: Ranks) -> bool:
+    """Whether a core of these widths is no larger than the answer to a pass may be."""
+    return 8 * _core(tensor, widths) <= tensor.budget.room
+
+
+def _core(tensor: BlockedTensor, widths: Ranks) -> int:
+    return math.prod(min(width or n, n) for width, n in zip(widths, tensor.shape))
+
+
+def _entries(tensor: BlockedTensor) -> float:
+    """What a product with one column costs."""
+    if tensor.is_sparse:
+        return min(tensor.size, _NONZERO * tensor.source.nbytes / (8 * (1 + tensor.ndim)))
+    return tensor.size
+
+
+def sweep(target: Target, columns: int) -> float:
+    """For one model. With gaps, their pattern is multiplied with every pair of columns too."""
+    entries = _entries(target.tensor)
+    pattern = entries * target.tensor.has_gaps if target.mask is None else target.mask.size
+    return 2 * columns * (entries + pattern * (columns + 1) / 2) + sum(target.shape) * columns**2
+
+
+def starts(target: Target, columns: int) -> int:
+    """How many to try at once. A trial takes some fifty steps."""
+    affordable = _ROUND / (50 * sweep(target, columns))
+    held = 8 * 16 * sum(target.shape) * columns * (columns if target.has_gaps else 1)
+    return max(int(min(affordable, _MOST_STARTS, 4 * target.tensor.budget.room / held)), 1)
+
+
+def steps(target: Target, columns: int, most: int) -> int:
+    """How many a descent takes before it reports back: few, if each reads from storage."""
+    affordable = _ROUND / sweep(target, columns) if target.tensor.source.local else 0
+    return int(min(max(affordable, 3), most))

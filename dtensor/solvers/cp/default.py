@@ -1,0 +1,194 @@
+"""The default CP: its starts, and its step."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, OutOfPasses
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.matching import match
+from dtensor.solvers import costs
+from dtensor.solvers.copies import Copy
+from dtensor.solvers.cp.als import Als
+from dtensor.solvers.cp.degeneracy import cancelling
+from dtensor.solvers.cp.gauss_newton import GaussNewton
+from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start
+from dtensor.solvers.decisions import decide
+from dtensor.solvers.descent import SAME, Momentum, Step, Walk, best_of, descend, stacked
+from dtensor.solvers.pipeline import Pipeline, Tuning
+from dtensor.solvers.problem import CpProblem
+from dtensor.solvers.target import Target, expanded
+
+_SWEEPS_FIRST = 10  # of ALS, which is safer than Gauss-Newton far from a minimum
+_MOST_ROUNDS = 4
+_SHRINKAGE_COSTS = 0.005  # of the error, at most, to keep components from cancelling
+
+
+class DefaultCp(Pipeline):
+    id = "cp-1"
+    tol = 1e-4
+    rigour = 1000.0
+
+    def __init__(self, tensor: BlockedTensor, problem: CpProblem) -> None:
+        super().__init__(tensor, problem.seed)
+        self.problem, self.columns, self.starts = problem, problem.rank, problem.starts
+        self.penalties = problem.penalties.in_units(tensor.scale, tensor.ndim)
+        self.ridge, self.loss = self.penalties.ridge, problem.loss
+        self.tuning = Tuning(shrinkage=self.penalties.shrinkage)
+        self.ranks = [min(problem.rank, n) for n in tensor.shape]
+        self.parameters = problem.rank * (sum(tensor.shape) - tensor.ndim + 1)
+
+    def given(self) -> Kruskal | None:
+        return self.problem.init and self._admitted(self.problem.init.times(self.tensor.scale))
+
+    def is_free(self, mode: int) -> bool:
+        return self.penalties.is_free(mode)
+
+    def cost(self, model: Kruskal) -> float:
+        return float(replace(self.penalties, shrinkage=0.0).cost(model))
+
+    def match(self, first: Kruskal, second: Kruskal) -> float:
+        return match(first, second)
+
+    def turned(self, first: Kruskal, second: Kruskal) -> float:
+        if self.tensor.ndim == 2 or cancelling(second):  # such components are not unique
+            return 0.0
+        cosines = math.prod((f * g).sum(axis=0) for f, g in zip(first.factors, second.factors))
+        present = second.weights > 1e-7 * second.weights.max()
+        return float(np.mean((1 - np.abs(cosines)).clip(0) * present))
+
+    def _takes_newton(self, target: Target) -> bool:
+        return self.penalties.smooth and not target.has_gaps
+
+    def most_steps(self, target: Target) -> int:
+        return 60 if self._takes_newton(target) else super().most_steps(target)
+
+    def step(self, target: Target, tuning: Tuning) -> Step:
+        sweep = self._sweep(target, tuning)
+        if not self._takes_newton(target):
+            return sweep
+        newton = GaussNewton(target, tuning.shrinkage)
+
+        def step(walk: Walk) -> Walk:
+            if "step" in walk.memory:
+                return newton(walk)
+            # One sweep finds the weights. A start that has none is random, and needs more.
+            sweeps = 1 if walk.form.weights.all() else _SWEEPS_FIRST
+            if not (left := walk.memory.get("left", np.full(len(walk.distance), sweeps))).any():
+                return newton(walk._replace(memory={}, falls=walk.falls[:, :0]))
+            walk = sweep(walk)
+            memory = {**walk.memory, "left": left - 1}
+            return walk._replace(memory=memory, change=walk.change + math.inf)
+
+        return step
+
+    def _sweep(self, target: Target, tuning: Tuning) -> Step:
+        penalties = replace(self.penalties, shrinkage=tuning.shrinkage)
+        return Momentum(Als(target, penalties, self.strength(tuning)))
+
+    def first(self, copy: Copy) -> list[Kruskal]:
+        """The algebraic start. Under constraints or gaps, the copy's free minimum from there."""
+        if self.penalties.fixed:
+            return []
+        target, rank = copy.target, self.columns
+        start = algebraic_start(target.tensor.source.array, rank, self.rng())
+        if not self.penalties.smooth or self.tensor.has_gaps:
+            free = replace(target, bases=[None] * len(self.ranks), mask=None)
+            plain = DefaultCp(free.tensor, CpProblem(rank))
+            start = plain.descend(free, [start], Tuning(), trial=True)[0].model
+        return [self._admitted(self._signed(expanded(start, target.bases)))]
+
+    def search(self, target: Target, first: list[Kruskal], tuning: Tuning) -> list[Walk]:
+        """Rounds of starts, until the best is found twice and no exchange improves on it."""
+        width, walks, before = costs.starts(target, self.columns), list[Walk](), math.inf
+
+        def add(models: list[Kruskal], count: int) -> None:
+            numbers = range(len(walks) + len(models), len(walks) + count)
+            models = models + [self._random(target, number) for number in numbers]
+            walks.extend(self.descend(target, models, tuning, trial=True))
+
+        try:
+            add(first, min(width, self.starts or width))
+            while len(walks) < (self.starts or 0):
+                add([], min(width, (self.starts or 0) - len(walks)))
+            for _ in range(0 if self.starts else _MOST_ROUNDS):
+                best = best_of(walks)
+                least = best.objective[0] * (1 + SAME) + 1e-24 * target.total()
+                found = sum(walk.objective[0] <= least for walk in walks)
+                # A minimum that most starts reach is seldom beaten.
+                if found > 1 and (before <= least or (found > 2 and 2 * found > len(walks))):
+                    break
+                before = best.objective[0]
+                add(self._exchanges(target, best.model, -(-width // 2), len(walks), tuning), width)
+        except OutOfPasses:
+            if not walks:
+                raise
+        decide(f"{len(walks)} starts were compared, up to {width} at a time.")
+        return walks
+
+    def _random(self, target: Target, number: int) -> Kruskal:
+        """It lies in the target's bases, where the factor is free."""
+        inner, bases = target.in_coordinates(self.free_modes())
+        start = expanded(numbered_start(inner.shape, self.problem, number), bases)
+        if target.has_gaps and number % 2:  # ratings and fields lie around a level
+            for factor in start.factors:
+                factor[:, 0] = len(factor) ** -0.5
+        return self._admitted(start)
+
+    def _signed(self, model: Kruskal) -> Kruskal:
+        """The model with its signs chosen to suit the constraints."""
+        factors, flips = list(model.factors), np.ones(self.columns)
+        for mode, constraint in self.penalties.constraints.items():
+            kept, flipped = (constraint.project(sign * factors[mode].T) for sign in (1, -1))
+            signs = np.where(np.vecdot(kept, kept) < np.vecdot(flipped, flipped), -1, 1)
+            factors[mode], flips = factors[mode] * signs, flips * signs
+        if free := [m for m in range(len(factors)) if m not in self.penalties.constraints]:
+            factors[free[-1]] = factors[free[-1]] * flips
+        return Kruskal(model.weights, factors)
+
+    def _admitted(self, model: Kruskal) -> Kruskal:
+        return Als(Target.of(self.tensor), self.penalties).admit(model)
+
+    def _exchanges(
+        self, target: Target, model: Kruskal, count: int, number: int, tuning: Tuning
+    ) -> list[Kruskal]:
+        """The model with more components, which find what it lacks, and then without idle ones."""
+        if self.penalties.fixed:
+            return []
+        extra = replace(self.problem, rank=1 + self.columns // 8)
+        added = self._admitted(numbered_start(target.shape, extra, number))
+        factors = [np.hstack(pair) for pair in zip(model.factors, added.factors)]
+        walk = Walk.start(stacked([Kruskal(np.append(model.weights, added.weights), factors)]))
+        larger = descend(self._sweep(target, tuning), walk, 0, _SWEEPS_FIRST)[0].model
+        idle = [r for r in by_idleness(larger) if r < self.columns]
+        drops = [np.roll(idle, -shift)[: extra.rank] for shift in range(min(count, len(idle)))]
+        return [
+            Kruskal(
+                np.delete(larger.weights, drop), [np.delete(f, drop, 1) for f in larger.factors]
+            )
+            for drop in drops
+        ]
+
+    def tuned(self, target: Target, walk: Walk, tuning: Tuning) -> tuple[Walk, Tuning]:
+        """If components cancel: a penalty on their size that stops it, if the error allows one."""
+        if tuning.shrinkage or self.ridge is not None or not cancelling(walk.model):
+            return walk, tuning
+        distance = walk.distance[0]
+        light = _SHRINKAGE_COSTS * distance / np.vdot(walk.form.weights, walk.form.weights)
+        for shrinkage in light * 3.0 ** np.arange(12 if light > 1e-30 else 0) / 2:
+            trial = tuning._replace(shrinkage=float(shrinkage))
+            if not target.tensor.meter.allows(3 * len(self.ranks)):
+                break
+            (held,) = self.descend(target, [walk.model], trial, trial=True)
+            if tuning.shrinkage and held.distance[0] > distance * (1 + _SHRINKAGE_COSTS) ** 2:
+                break
+            walk, tuning = held, trial
+            if not cancelling(walk.model, margin=2):
+                break
+        if tuning.shrinkage:
+            decide(
+                "Components cancelled each other, so a penalty on their size holds them back. It "
+                f"raises the error by {max(math.sqrt(walk.distance[0] / distance) - 1, 0):.2%}."
+            )
+        return walk, tuning

@@ -1,0 +1,45 @@
+"""`method="als"`: alternating least squares on the data, as in the textbook."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Kruskal
+from dtensor.objectives.penalties import Prior
+from dtensor.solvers.cp.als import Als, is_random, measured_sweep
+from dtensor.solvers.cp.starts import from_starts
+from dtensor.solvers.driver import Solver, State, relative_gain
+from dtensor.solvers.priors import Strength
+from dtensor.solvers.problem import CpProblem
+from dtensor.solvers.target import Target
+
+
+def plain_als(tensor: BlockedTensor, problem: CpProblem) -> Solver:
+    return from_starts(tensor, problem, partial(PlainAls, tensor, problem))
+
+
+class PlainAls(Solver):
+    id = "als-1"
+    max_sweeps = 1000
+
+    def __init__(self, tensor: BlockedTensor, problem: CpProblem, start: Kruskal) -> None:
+        super().__init__(tensor, problem.seed)
+        self.penalties = replace(problem.penalties, shrinkage=0.0).in_units(
+            tensor.scale, tensor.ndim
+        )
+        self.start = Als(Target.of(tensor), self.penalties).admit(start)
+
+    def sweep(self, state: State | None, number: int) -> State:
+        tensor, penalties, prior = self.tensor, self.penalties, None
+        old = self.start if state is None else state.form
+        if state is not None and tensor.has_gaps and penalties.ridge is None:
+            strength = Strength.of(tensor, sum(f.size for f in old.factors), 1 / 3)
+            prior = Prior.fitted(old, strength.noise(state.error**2 * tensor.energy), strength.most)
+        modes = [mode for mode in range(tensor.ndim) if mode not in penalties.fixed]
+        spread = is_random(old) and not penalties.constraints and not penalties.fixed
+        new = measured_sweep(tensor, old, partial(penalties.solve, prior), modes, spread)
+        saved = float(penalties.cost(old, prior) - penalties.cost(new.form, prior))
+        change = abs((new.change or 0) + relative_gain(tensor, saved, new.error))
+        objective = new.error**2 * tensor.energy + float(penalties.cost(new.form))
+        return replace(new, change=math.inf if is_random(old) else change, objective=objective)

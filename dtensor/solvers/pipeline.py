@@ -1,0 +1,353 @@
+"""The default fit: compress, solve on the copy from several starts, correct on the data.
+
+Where no copy pays, the same starts and the same descent run on the data itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, coverage
+from dtensor.kernels.products import energy
+from dtensor.objectives.losses import Loss
+from dtensor.solvers import copies, costs, priors, residuals
+from dtensor.solvers.copies import Copy
+from dtensor.solvers.decisions import decide
+from dtensor.solvers.descent import Step, Walk, best_of, descend, share_of_error, stacked
+from dtensor.solvers.driver import Solver, State, can_subtract, scored
+from dtensor.solvers.priors import Strength
+from dtensor.solvers.target import Target, coordinates, expanded
+from dtensor.solvers.tucker.truncation import Ranks
+
+_TRIAL = 1e-4  # a share of the error; starts are compared once they gain less
+_CONTENDING = 1.01  # times the best objective; a start this near may yet end lower
+_TURNED = 2e-3  # the mean squared angle that components may have left to turn, at the usual `tol`
+
+
+class Tuning(NamedTuple):
+    """The penalties that a fit chooses for itself."""
+
+    prior: float = priors.LIGHT
+    shrinkage: float = 0.0
+
+
+class Pipeline(Solver):
+    """The first sweep compresses and solves. Later ones correct the copy, or step on the data.
+
+    A subclass supplies the model: its starts, and its step on a target.
+    """
+
+    max_sweeps = 100
+    rigour = 1.0
+    """How much tighter than `tol` a descent goes. Error is flat where components still turn."""
+
+    ranks: Ranks
+    """Of the Tucker model that holds any model of this kind."""
+    columns: int
+    parameters: int
+    loss: Loss | None = None
+    ridge: float | None = None
+    starts: int | None = None
+    tuning = Tuning()
+    """To begin with."""
+
+    def given(self) -> Any:
+        """The user's start, if there is one."""
+        raise NotImplementedError
+
+    def is_free(self, mode: int) -> bool:
+        """Whether the mode's factor may be fitted in the coordinates of any basis."""
+        raise NotImplementedError
+
+    def first(self, copy: Copy) -> list[Any]:
+        """The starts that a copy suggests."""
+        raise NotImplementedError
+
+    def search(self, target: Target, first: list[Any], tuning: Tuning) -> list[Walk]:
+        """Trials from the `first` starts, and from as many others as are worth it."""
+        return self.descend(target, first, tuning, trial=True)
+
+    def step(self, target: Target, tuning: Tuning) -> Step:
+        raise NotImplementedError
+
+    def most_steps(self, target: Target) -> int:
+        """Of one descent."""
+        return 300
+
+    def tuned(self, target: Target, walk: Walk, tuning: Tuning) -> tuple[Walk, Tuning]:
+        """After a descent: the walk and the penalties to go on with."""
+        return walk, tuning
+
+    def match(self, first: Any, second: Any) -> float:
+        """How alike two models' components are, if they have any that are unique."""
+        return 0.0
+
+    def turned(self, first: Any, second: Any) -> float:
+        """The mean squared angle through which the components turn from one model to the other."""
+        return 0.0
+
+    def cost(self, model: Any) -> float:
+        """The user's penalties."""
+        return 0.0
+
+    @property
+    def tight(self) -> float:
+        """The `tol` of one descent."""
+        return max(min(self.tol or type(self).tol, 1e-2) / self.rigour, 1e-15)
+
+    @cached_property
+    def layout(self) -> costs.Layout:
+        return costs.layout(self.tensor, self.ranks, self.parameters)
+
+    def strength(self, tuning: Tuning) -> Strength | None:
+        if self.ridge is not None or not self.tensor.has_gaps:
+            return None
+        return Strength.of(self.tensor, self.parameters, tuning.prior)
+
+    def free_modes(self) -> list[int]:
+        return [mode for mode in range(self.tensor.ndim) if self.is_free(mode)]
+
+    def descend(
+        self, target: Target, models: Sequence[Any], tuning: Tuning, trial: bool = False
+    ) -> list[Walk]:
+        """From each model until it converges; or in a `trial`, until it can be told from others."""
+        inner, bases = target.in_coordinates(self.free_modes())
+        walk = Walk.start(stacked([coordinates(model, bases) for model in models]))
+        most, tol = self.most_steps(target), max(_TRIAL, self.tight) if trial else self.tight
+        steps = max(costs.steps(target, self.columns * len(models), most), min(most, 40))
+        walks = descend(self.step(inner, tuning), walk, tol, steps)
+        return [walk._replace(form=expanded(walk.form, bases)) for walk in walks]
+
+    def sweep(self, state: State | None, number: int) -> State:
+        if state is None:
+            return self._start()
+        return self._correct(state) if "next" in state.carry else self._on_data(state)
+
+    def finish(self, state: State) -> State:
+        return scored(self.tensor, state)
+
+    def trials(self, target: Target, copy: Copy | None, tuning: Tuning) -> list[Walk]:
+        """The search on `target`, from `init` and from what the copy or a rough one suggests."""
+        tensor, given = target.tensor, self.given()
+        copy = copy or self.rough_copy(tensor)
+        first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
+        if first and copy and copy.target is target and not self.starts and self._is_clear(copy):
+            walks = self.descend(target, first[:1], tuning)
+            if self._beyond(copy, walks[0]) < self.tight * self.rigour:
+                decide("The first start fits as well as any model of its rank can.")
+                return walks
+        return self.search(target, first, tuning)
+
+    def rough_copy(self, tensor: BlockedTensor) -> Copy | None:
+        """One that is too poor, or too large, to do more than suggest a start."""
+        widths = [rank and rank + 2 for rank in self.ranks]
+        if not tensor.has_gaps or not costs.fits(tensor, widths):
+            return None
+        return copies.rough_fill(tensor, self.ranks, widths, self.seed)
+
+    def _start(self) -> State:
+        tensor, data, tuning = self.tensor, Target.of(self.tensor), self.tuning
+        if costs.is_thin(tensor, self.parameters) and self.ridge is None and not self.loss:
+            return self._cross_validated()
+        if (self.starts or 1) == 1 and (given := self.given()):
+            decide("The fit starts from init.")
+            (walk,) = descend(self.step(data, tuning), Walk.start(stacked([given])), 0, 1)
+            return self._state(walk, None, tuning, math.inf)
+        ranks, widths, mask, _ = self.layout
+        if widths is None:
+            decide("No compressed copy would pay, or fit, so the starts run on the data.")
+            return self._best(self.trials(data, None, tuning), None)
+        if tensor.has_gaps:
+            copy = copies.fill(tensor, ranks, widths, self.seed, mask)
+        else:
+            copy = copies.compress(tensor, ranks, widths, self.seed)
+        kept = "" if mask is None else ", which keeps the mask"
+        decide(f"The starts run on a compressed copy of shape {copy.target.tensor.shape}{kept}.")
+        walks = self.trials(copy.target, copy, tuning)
+        if tensor.is_free and tensor.has_gaps and self._is_uneven() and not self.loss:
+            decide("A copy fills uneven gaps with bias, so more starts run on the data.")
+            first = [walks[i].model for i in self._contenders(walks)]
+            return self._best(self.search(data, first, tuning), None)
+        return self._best(walks, copy)
+
+    def _cross_validated(self) -> State:
+        def fit(tensor: BlockedTensor, prior: float, start: Any) -> Walk:
+            data, tuning = Target.of(tensor), Tuning(prior)
+            if start := start or self.given():
+                return self.descend(data, [start], tuning, trial=True)[0]
+            return best_of(self.trials(data, None, tuning))
+
+        model, prior, ratio = priors.cross_validated(self.tensor, self.seed, fit)
+        (walk,) = self.descend(Target.of(self.tensor), [model], tuning := Tuning(prior))
+        state = self._state(walk, None, tuning, walk.change[0] * self.rigour, stay=True)
+        return replace(state, record={**state.record, "held_out_over_mean": ratio})
+
+    def _best(self, walks: list[Walk], copy: Copy | None) -> State:
+        """The best start, once those that may be have converged."""
+        tensor, tuning, best = self.tensor, self.tuning, best_of(walks)
+        change = math.inf if copy is None or self.loss else self._beyond(copy, best)
+        if change > self.tol and tensor.is_free and not self.loss:
+            copy = None  # what it leaves out may decide between minima, and the data cost no read
+        target = Target.of(tensor) if copy is None else copy.target
+        if change > self.tol and target.tensor.meter.allows(3 * tensor.ndim):
+            close = self._contenders(walks)
+            ends = self.descend(target, [walks[i].model for i in close], tuning)
+            for i, walk in zip(close, ends):
+                walks[i] = walk
+            best = best_of(ends)
+        starts = [
+            (float(walk.objective[0]), 1.0 if walk is best else self.match(walk.model, best.model))
+            for walk in walks
+        ]
+        best, tuning = self.tuned(target, best, tuning)
+        if copy is None and not self.loss:
+            change = best.change[0] * self.rigour if tuning == self.tuning else math.inf
+        state = replace(
+            self._state(best, copy and target, tuning, change, stay=not copy), starts=starts
+        )
+        if copy and copy.tucker.exact and len(self.free_modes()) == tensor.ndim:
+            # The model lies in the bases, so its residual there and what they lose are orthogonal.
+            return replace(state, exact=can_subtract(tensor, state.error**2))
+        return state
+
+    def _contenders(self, walks: list[Walk]) -> list[int]:
+        """The best start, and the other distinct ones that come near it."""
+        objectives, chosen = [walk.objective[0] for walk in walks], list[int]()
+        for i in np.argsort(objectives):
+            distinct = all(self.match(walks[i].model, walks[j].model) < 0.95 for j in chosen)
+            if (distinct and objectives[i] <= _CONTENDING * min(objectives) + 1e-300) or not chosen:
+                chosen.append(i)
+        return chosen[: self.starts or 3]
+
+    def _is_clear(self, copy: Copy) -> bool:
+        """Whether the data have this rank, with nothing but far weaker noise beyond it."""
+        return copy.tucker.change == 0 and copy.spare_share() < 0.01
+
+    def _beyond(self, copy: Copy, walk: Walk) -> float:
+        """At most what the data could add to a model of the copy, as a `change`.
+
+        No model beats the Tucker model of its ranks, and that fits more of the noise besides.
+        """
+        tensor, core = self.tensor, copy.tucker.form.core
+        if not self._is_clear(copy) or self.cost(walk.model) or self.tuning.shrinkage:
+            return math.inf
+        if walk.distance[0] <= 1e-26 * tensor.energy:
+            return 0.0
+        parameters = core.size + sum(r * (n - r) for r, n in zip(core.shape, tensor.shape))
+        freedom, left = max(parameters - self.parameters, 0), tensor.size - parameters
+        least = copy.tucker.error**2 * tensor.energy
+        least *= 1 + 1.2 * freedom / left if left > 10 * freedom else 1
+        return max((1 - least / walk.distance[0]) / 2, type(self).tol / 10)
+
+    def _is_uneven(self) -> bool:
+        """Whether some gaps mend too slowly on a copy that does not know of them."""
+        least, usual, _ = coverage.survey(self.tensor).densities
+        unmasked = self.layout.mask is None and costs.land(self.tensor) is not None
+        return least < usual / 2 or unmasked
+
+    def _state(
+        self, walk: Walk, copy: Target | None, tuning: Tuning, change: float, stay: bool = False
+    ) -> State:
+        """For a walk on the data or on a `copy`, with what the next sweep needs.
+
+        If `stay`, that sweep is on the data too.
+        """
+        tensor, model, distance = self.tensor, walk.model, float(walk.distance[0])
+        carry: dict[str, Any] = {"tuning": tuning}
+        if self.loss or (self.layout.corrected and not stay):
+            bases = copies.around(model, copy, self.layout.widths or [None] * tensor.ndim)
+            carry |= {"next": model, "bases": bases, "step": copies.overstep(tensor)}
+        else:
+            carry["walk"] = walk if copy is None else Walk.start(walk.form)
+        error, objective = (
+            math.sqrt(max(distance, 0) / (tensor.energy or 1)),
+            distance + self.cost(model),
+        )
+        return State(model, error, copy is None, change, carry, _record(tuning), objective)
+
+    def _change(self, old: State, before: Walk, after: Walk) -> tuple[float, float]:
+        """The stopping test: what is left to gain or to turn, judged by a step between two walks.
+
+        Also returns that step's turn. Sweeps converge linearly, so the turns to come are a multiple
+        of it, which the last two turns give.
+        """
+        turned = self.turned(before.model, after.model)
+        rate = min(math.sqrt(turned / (old.carry.get("turned") or 4 * turned or 1)), 0.9)
+        fall = np.abs(before.objective - after.objective)
+        gain = share_of_error(fall, after.objective, self.tensor.energy)[0]
+        return max(gain, turned / (1 - rate) ** 2 / _TURNED * type(self).tol), turned
+
+    def _on_data(self, old: State) -> State:
+        """A few steps on the data, or many where they are cheap."""
+        data, tuning, before = Target.of(self.tensor), old.carry["tuning"], old.carry["walk"]
+        decide("The fit converges by steps on the data itself.")
+        steps = costs.steps(data, self.columns, self.most_steps(data)) if self.tol else 1
+        (after,) = descend(self.step(data, tuning), before, self.tight, steps)
+        change, turned = self._change(old, before, after)
+        change = min(change, after.change[0] * self.rigour)
+        after, retuned = self.tuned(data, after, tuning)
+        if retuned != tuning or not self.tensor.meter.allows(1):
+            change = math.inf
+        state = self._state(after, None, retuned, change, stay=True)
+        return replace(state, carry={**state.carry, "turned": turned})
+
+    def _correct(self, old: State) -> State:
+        """One pass at the model that the last copy proposed, and a descent on the new copy."""
+        tensor, carry, (_, widths, mask, _) = self.tensor, old.carry, self.layout
+        model, tuning, step = carry["next"], carry["tuning"], carry["step"]
+        decide("Each further pass corrects the copy, and the fit converges on that.")
+        residual = residuals.of(tensor, model, self.loss)
+        copy, state = copies.corrected(tensor, model, carry["bases"], residual, step, mask)
+        value, error = state.error**2 * tensor.energy, state.error
+        if self.loss:
+            value, error = residuals.measured(tensor, model, self.loss)
+        objective = self._objective(model, value, tuning)
+        if objective > carry.get("objective", math.inf) * (1 + _TRIAL) + copy.doubt(math.inf) * 10:
+            return self._overshot(old)
+
+        copy = replace(copy, lost=copy.lost + value - copy.distance(model, 0.0, exactly=True))
+        after, retuned = self.tuned(copy, self.descend(copy, [model], tuning)[0], tuning)
+        after = after._replace(
+            objective=np.array([self._objective(after.model, after.distance[0], tuning)])
+        )
+        before = Walk.start(stacked([model]))._replace(objective=np.array([objective]))
+        change, turned = self._change(old, before, after)
+        ahead = {
+            "tuning": retuned,
+            "next": after.model,
+            "bases": copies.around(after.model, copy, widths or [None] * tensor.ndim),
+            "last_bases": carry["bases"],
+            "step": step,
+            "turned": turned,
+            "objective": objective if retuned == tuning else math.inf,
+        }
+        change = change if retuned == tuning else math.inf
+        state = State(
+            model, error, state.exact, change, ahead, _record(tuning), value + self.cost(model)
+        )
+        if change < 10 * self.tol and tensor.has_gaps and not self.loss and self._is_uneven():
+            return self._towards_data(state, after.model)
+        return state
+
+    def _objective(self, model: Any, loss: float, tuning: Tuning) -> float:
+        return loss + self.cost(model) + tuning.shrinkage * energy(model[0])
+
+    def _overshot(self, old: State) -> State:
+        """The copy promised what the data did not keep: take shorter steps, or none on a copy."""
+        carry = old.carry
+        if carry["step"] < 1.5 and not self.loss:
+            return self._towards_data(old, old.form)
+        back = {"next": old.form, "bases": carry["last_bases"], "step": carry["step"] / 2}
+        return replace(old, change=math.inf, carry={**carry, **back, "objective": math.inf})
+
+    def _towards_data(self, state: State, model: Any) -> State:
+        carry = {"tuning": state.carry["tuning"], "walk": Walk.start(stacked([model]))}
+        return replace(state, change=math.inf, carry=carry)
+
+
+def _record(tuning: Tuning) -> dict[str, float]:
+    return {"shrinkage": tuning.shrinkage} if tuning.shrinkage else {}

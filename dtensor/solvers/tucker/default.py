@@ -1,0 +1,147 @@
+"""The default Tucker where compression alone is not the answer: gaps, constraints, other losses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.kernels.products import Array
+from dtensor.objectives.constraints import NonNegative
+from dtensor.objectives.penalties import Penalties
+from dtensor.solvers import copies, costs
+from dtensor.solvers.copies import Copy
+from dtensor.solvers.cp.default import DefaultCp
+from dtensor.solvers.descent import Momentum, Step, Walk, best_of, distances, stacked, unstacked
+from dtensor.solvers.pipeline import Pipeline, Tuning
+from dtensor.solvers.priors import Strength
+from dtensor.solvers.problem import CpProblem, TuckerProblem
+from dtensor.solvers.target import Target
+from dtensor.solvers.tucker import nonnegative
+from dtensor.solvers.tucker.blocks import constrained, straightened, sweep_blocks
+from dtensor.solvers.tucker.gappy import gappy_sweep
+from dtensor.solvers.tucker.truncation import core_shape
+
+
+@dataclass
+class TuckerBlocks:
+    """The block descent of Tucker: the core, and then each factor."""
+
+    target: Target
+    nonnegative: Sequence[int]
+    ridge: float | None
+    strength: Strength | None
+
+    def sweep(self, start: Tucker, old: Walk) -> tuple[Tucker, Array, Array, Array]:
+        target, results = self.target, []
+        for model, distance in zip(unstacked(start), old.distance):
+            if target.has_gaps:
+                known = self.strength is not None and math.isfinite(distance)
+                noise = float(self.strength.noise(distance)) if known else 0.0  # type: ignore[union-attr]
+                results.append(gappy_sweep(target, model, self.ridge, noise))
+            else:
+                update = partial(nonnegative.solve_block, self.nonnegative)
+                model, explained = sweep_blocks(target.tensor, model, update, target.bases)
+                results.append((straightened(model, self.nonnegative), explained))
+        models, each = zip(*results)
+        stack, free = stacked(models), np.zeros(len(results))
+        return stack, distances(target, stack, target.weight * np.array(each)), free, free
+
+    def admit(self, stack: Tucker) -> Tucker:
+        def clipped(mode: int | None, block: Array) -> Array:
+            bound = block is not None and constrained(mode, self.nonnegative, len(stack.factors))
+            return np.maximum(block, 0) if bound else block
+
+        factors = [clipped(mode, f) for mode, f in enumerate(stack.factors)]  # type: ignore[arg-type]
+        stack = Tucker(clipped(None, stack.core), factors)
+        return (
+            stacked([straightened(m, ()) for m in unstacked(stack)])
+            if self.target.has_gaps
+            else stack
+        )
+
+
+class DefaultTucker(Pipeline):
+    id = "tucker-1"
+    tol = 1e-3
+    rigour = 100.0
+
+    def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
+        super().__init__(tensor, problem.seed)
+        self.problem, self.ranks, self.loss = problem, problem.ranks, problem.loss
+        self.ridge = problem.ridge and problem.ridge * tensor.scale**2
+        self.columns = max(rank or 0 for rank in self.ranks)
+        if self.ridge and tensor.has_gaps:  # it acts on the rows' own equations, which no copy has
+            self.layout = costs.Layout(self.ranks, None)
+        self.orthonormal = not problem.nonnegative
+        sizes = core_shape(self.ranks, tensor.shape)
+        self.parameters = math.prod(sizes) + sum(
+            r * (n - r) for r, n in zip(self.ranks, tensor.shape) if r
+        )
+
+    def given(self) -> Tucker | None:
+        problem, tensor = self.problem, self.tensor
+        if problem.init is None:
+            return None
+        if not tensor.has_gaps:
+            return straightened(nonnegative.given_start(tensor, problem).form, problem.nonnegative)
+        core = problem.init_core
+        core = np.zeros(core_shape(self.ranks, tensor.shape)) if core is None else core
+        return straightened(Tucker(core * tensor.scale, problem.init), ())
+
+    def is_free(self, mode: int) -> bool:
+        return mode not in self.problem.nonnegative
+
+    def step(self, target: Target, tuning: Tuning) -> Step:
+        modes = self.problem.nonnegative
+        return Momentum(TuckerBlocks(target, modes, self.ridge, self.strength(tuning)))
+
+    def descend(
+        self, target: Target, models: Sequence[Tucker], tuning: Tuning, trial: bool = False
+    ) -> list[Walk]:
+        if self.problem.nonnegative or target.has_gaps or target.tensor is self.tensor:
+            return super().descend(target, models, tuning, trial)
+        return [_ended(*copies.truncated(target, self.ranks, model)) for model in models]
+
+    def rough_copy(self, tensor: BlockedTensor) -> Copy:
+        """Every start comes from one, whatever it costs."""
+        make = copies.rough_fill if tensor.has_gaps else copies.compress
+        return make(tensor, self.ranks, [rank and rank + 2 for rank in self.ranks], self.seed)
+
+    def first(self, copy: Copy) -> list[Tucker]:
+        target, modes = copy.target, self.problem.nonnegative
+        restarts = costs.starts(target, 8 * self.columns)
+        model = copies.truncated(target, self.ranks, None, restarts, self.rng())[0]
+        if modes:
+            return [nonnegative.nonnegative_start(model, modes), self._from_cp(copy)]
+        if target.mask is None:
+            return [model]
+        # Land gives the factors a freedom that has several optima. Each fill leads to another.
+        whole = replace(target, mask=None)
+        return [model, copies.truncated(whole, self.ranks)[0]]
+
+    def _from_cp(self, copy: Copy) -> Tucker:
+        """A non-negative CP model is a Tucker model too, and its minimum is easier to find."""
+        modes = self.problem.nonnegative
+        penalties = Penalties(dict.fromkeys(modes, NonNegative()))
+        solver = DefaultCp(self.tensor, CpProblem(self.columns, self.seed, 4, None, penalties))
+        weights, columns = best_of(solver.trials(copy.target, copy, Tuning())).model
+        return nonnegative.from_cp(weights, columns, self.ranks, modes)
+
+
+def approximation(copy: Copy, problem: TuckerProblem) -> tuple[Tucker, float]:
+    """The best model for a copy alone, and its distance from the data."""
+    size = math.sqrt(copy.target.total()) or 1.0  # so that the steps are the same in any units
+    core, lost = copy.target.tensor.source.array / size, copy.target.lost / size / size
+    target = Target.copy(copy.target.tensor, Tucker(core, copy.target.bases), lost=lost)
+    start = nonnegative.nonnegative_start(copy.tucker.form.times(1 / size), problem.nonnegative)
+    (walk,) = DefaultTucker(target.tensor, problem).descend(target, [start], Tuning(), trial=True)
+    return walk.model.times(size), float(walk.distance[0]) * size * size
+
+
+def _ended(model: Tucker, distance: float) -> Walk:
+    known = np.array([distance])
+    return Walk.start(stacked([model]))._replace(distance=known, objective=known, change=0 * known)

@@ -1,0 +1,102 @@
+"""The default Tucker for an error bound, with gaps: ranks grow whenever progress slows."""
+
+import math
+from dataclasses import replace
+
+from dtensor.blocked import BlockedTensor
+from dtensor.kernels.forms import Tucker
+from dtensor.solvers import copies
+from dtensor.solvers.decisions import decide
+from dtensor.solvers.descent import Walk, stacked
+from dtensor.solvers.driver import Solver, State, rounding_error
+from dtensor.solvers.pipeline import Tuning
+from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.target import Target
+from dtensor.solvers.tucker.default import DefaultTucker
+from dtensor.solvers.tucker.truncation import Ranks, capped, corner, parameters, shrink, widths_of
+
+_SLOW = 0.03  # a sweep that lowers the error by less than this shows that the ranks are too low
+
+
+class GappyBounded(Solver):
+    """Each sweep measures a model, and carries the next. Once the bound is met, ranks shrink."""
+
+    id = "bounded-gaps-1"
+    tol = 1e-3
+    max_sweeps = 500
+
+    def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
+        super().__init__(tensor, problem.seed)
+        self.problem = problem
+        self.bound = (problem.max_error or 0) - 2 * rounding_error(tensor)
+
+    def sweep(self, state: State | None, number: int) -> State:
+        if state is not None:
+            model, step = state.carry["next"], state.carry["step"]
+        else:
+            decide("With gaps, the ranks grow from low ones until the bound is met.")
+            model, step = self._first(), copies.overstep(self.tensor)
+        new, following = self._improved(model, step)
+        same = state is not None and state.form.core.shape == model.core.shape
+        slow = same and new.error > (1 - _SLOW) * state.error  # type: ignore[union-attr]
+        if state is not None and state.error <= self.bound < new.error:
+            return replace(state, change=0.0)
+        if same and new.error > state.error and step > 1:  # type: ignore[union-attr]
+            step, following, slow = max(step / 2, 1.0), state.form, False  # type: ignore[union-attr]
+        elif new.error <= self.bound and (smaller := self._smaller(new)) is not new:
+            new, following, slow = smaller, smaller.form, False
+        elif new.error > self.bound and slow:
+            following = self._larger(new)
+        change = 0.0 if slow and new.error <= self.bound else math.inf
+        return replace(new, change=change, carry={"next": following, "step": step})
+
+    def _first(self) -> Tucker:
+        if given := DefaultTucker(self.tensor, self.problem).given():
+            return given
+        ranks = [rank and min(rank, 3) for rank in self.problem.ranks]
+        return copies.rough_fill(self.tensor, ranks, self._wide(ranks), self.seed).tucker.form
+
+    def _wide(self, ranks: Ranks) -> Ranks:
+        return capped([rank and rank + 2 for rank in ranks], self.tensor.shape)
+
+    def _improved(self, model: Tucker, step: float) -> tuple[State, Tucker]:
+        """A model with its true error, and a better one of the same ranks."""
+        tensor, ranks = self.tensor, widths_of(model.factors)
+        if tensor.is_sparse:  # so few observations need each row's own equations
+            solver = DefaultTucker(tensor, replace(self.problem, ranks=ranks))
+            walk = solver.step(Target.of(tensor), Tuning())(Walk.start(stacked([model])))
+            return State(walk.model, math.sqrt(walk.distance[0] / tensor.energy)), walk.model
+        bases = copies.around(model, None, ranks)
+        copy, state = copies.corrected(tensor, model, bases, tensor.misfit(model), step)
+        return state, copies.truncated(copy, ranks, model)[0]
+
+    def _larger(self, state: State) -> Tucker:
+        tensor, ranks = self.tensor, widths_of(state.form.factors)
+        added = capped([rank and rank // 2 + 1 for rank in ranks], tensor.shape)
+        larger = capped([r and a and r + a for r, a in zip(ranks, added)], tensor.shape)
+        working = math.prod(min(2 * r, n) if r else n for r, n in zip(larger, tensor.shape))
+        grams = max(n * r**2 for n, r in zip(tensor.shape, larger) if r) * tensor.is_sparse
+        if larger == ranks or (tensor.is_sparse and state.form.core.size > tensor.count):
+            kind, cause = ValueError, "would have more parameters than there are observations"
+        elif not tensor.budget.allows(8 * max(working, grams)):
+            kind, cause = MemoryError, "does not fit in memory"  # type: ignore[assignment]
+        else:
+            copy = copies.rough_fill(tensor, added, self._wide(added), self.seed, state.form)
+            return copies.truncated(copy.target, capped(larger, copy.target.tensor.shape))[0]
+        raise kind(
+            f"A model that meets max_error={self.problem.max_error:g} {cause}. "
+            f"The reachable error is {1.01 * state.error:.3g}."
+        )
+
+    def _smaller(self, state: State) -> State:
+        """A truncation that still meets the bound. How much of it falls in gaps takes a read."""
+        tensor = self.tensor
+        room = (self.bound**2 - state.error**2) * tensor.energy * tensor.size / max(tensor.count, 1)
+        tried = parameters(state.form)
+        for guess in (8, 4, 2, 1, 0.5):
+            model = corner(*shrink(state.form, guess * room))
+            if tried != parameters(model) < parameters(state.form):
+                tried, error = parameters(model), tensor.error(model)
+                if error <= self.bound:
+                    return State(model, error)
+        return state
