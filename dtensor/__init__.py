@@ -6,18 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dtensor import clusters as clusters
     from dtensor import synthetic as synthetic
-    from dtensor.analysis import RankSelection as RankSelection
-    from dtensor.analysis import factor_match_score as factor_match_score
     from dtensor.analysis import plot as plot
-    from dtensor.analysis import select_rank as select_rank
+    from dtensor.analysis.diagnostics import factor_match_score as factor_match_score
     from dtensor.api import DegeneracyWarning as DegeneracyWarning
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
     from dtensor.checkpoints import CheckpointWarning as CheckpointWarning
-    from dtensor.fitting import ConvergenceWarning as ConvergenceWarning
-    from dtensor.fitting import OverfitWarning as OverfitWarning
-    from dtensor.fitting import UnobservedWarning as UnobservedWarning
-    from dtensor.interrupts import Interrupted as Interrupted
     from dtensor.io import from_frame as from_frame
     from dtensor.io import open as open
     from dtensor.models import CPModel as CPModel
@@ -30,6 +24,12 @@ if TYPE_CHECKING:
     from dtensor.online import OnlineTucker as OnlineTucker
     from dtensor.planning import Plan as Plan
     from dtensor.planning import plan as plan
+    from dtensor.run.fitting import ConvergenceWarning as ConvergenceWarning
+    from dtensor.run.fitting import OverfitWarning as OverfitWarning
+    from dtensor.run.fitting import UnobservedWarning as UnobservedWarning
+    from dtensor.run.interrupts import Interrupted as Interrupted
+    from dtensor.selection import RankSelection as RankSelection
+    from dtensor.selection import select_rank as select_rank
     from dtensor.solvers.cp.mwu import MWU as MWU
     from dtensor.solvers.cp.sketched import SketchedALS as SketchedALS
     from dtensor.solvers.methods import Method as Method
@@ -41,30 +41,30 @@ _HOMES = {
     "Constraint": "objectives.constraints",
     "Loss": "objectives.losses",
     "Method": "solvers.methods",
-    "OverfitWarning": "fitting",
+    "OverfitWarning": "run.fitting",
     "CheckpointWarning": "checkpoints",
-    "ConvergenceWarning": "fitting",
+    "ConvergenceWarning": "run.fitting",
     "DegeneracyWarning": "api",
-    "Interrupted": "interrupts",
+    "Interrupted": "run.interrupts",
     "MWU": "solvers.cp.mwu",
     "OnlineTucker": "online",
     "Plan": "planning",
     "Preprocessing": "models",
-    "RankSelection": "analysis",
+    "RankSelection": "selection",
     "Report": "models",
     "Singleshot": "solvers.tucker.singleshot",
     "SketchedALS": "solvers.cp.sketched",
     "TuckerModel": "models",
-    "UnobservedWarning": "fitting",
+    "UnobservedWarning": "run.fitting",
     "clusters": "clusters",
     "cp": "api",
-    "factor_match_score": "analysis",
+    "factor_match_score": "analysis.diagnostics",
     "from_frame": "io",
     "load": "models",
     "open": "io",
     "plan": "planning",
     "plot": "analysis.plot",
-    "select_rank": "analysis",
+    "select_rank": "selection",
     "synthetic": "synthetic",
     "tucker": "api",
 }

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dtensor import options
-from dtensor.fitting import ConvergenceWarning, Fit
 from dtensor.models import CPModel, TuckerModel
 from dtensor.objectives.constraints import Constraint
 from dtensor.objectives.losses import Loss
-from dtensor.problems import cp_problem, tucker_problem
+from dtensor.run.fitting import ConvergenceWarning, Fit
+from dtensor.run.problems import cp_problem, tucker_problem
 from dtensor.solvers.cp.degeneracy import cancelling
 
 

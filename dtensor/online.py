@@ -11,22 +11,22 @@ from typing import Any, Self
 import numpy as np
 
 from dtensor import options
+from dtensor.analysis.refit import on_complete_data
 from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
+from dtensor.formats.labels import Labels
+from dtensor.formats.matching import aligned, joined
 from dtensor.io import opened
 from dtensor.kernels.forms import Tucker
 from dtensor.models import Report, TuckerModel, from_form, labels_of
-from dtensor.models.encoding import decode, encode
-from dtensor.models.labels import Labels
-from dtensor.models.matching import aligned, joined
 from dtensor.models.storage import pack, unpack
-from dtensor.progress import watching
-from dtensor.refit import on_complete_data
+from dtensor.run.progress import watching
 from dtensor.solvers.driver import iterate
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker import growth
 from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.singleshot import Exact, Singleshot
 from dtensor.solvers.tucker.truncation import Ranks, capped, compressed
+from dtensor.storage.encoding import decode, encode
 
 KIND = "stream"
 
@@ -185,7 +185,7 @@ class OnlineTucker:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Write the stream for `OnlineTucker.load`. Arguments and safety are as in `Model.save`."""
-        from dtensor.models import bundle, folder
+        from dtensor.storage import bundle, folder
 
         past = self._begun()
         arrays, metadata = pack(TuckerModel(*past.form, labels=past.labels))
@@ -203,7 +203,7 @@ class OnlineTucker:
         cls, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
     ) -> Self:
         """Read a saved stream. It carries on exactly as if it had never been saved."""
-        from dtensor.models import bundle, folder
+        from dtensor.storage import bundle, folder
 
         arrays, metadata = bundle.read(folder.Folder(path, storage_options), KIND)
         kept, fields = unpack(arrays, metadata), decode(metadata["stream"], arrays)

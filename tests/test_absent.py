@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dtensor as dt
 from dtensor.cli import main
 from dtensor.io import as_array, as_dask, faults
-from dtensor.urls import redacted
+from dtensor.io.urls import redacted
 
 h5py, xr = pytest.importorskip("h5py"), pytest.importorskip("xarray")
 pytest.importorskip("netCDF4")

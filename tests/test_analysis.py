@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from oracles import Counted, dense, hooi, low_rank, true_error, unfolding
 
 import dtensor as dt
-from dtensor.analysis import factor_match_score, plot, select_rank
+from dtensor import factor_match_score, plot, select_rank
 
 SHAPE = (12, 10, 8)
 

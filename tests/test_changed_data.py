@@ -15,7 +15,7 @@ from dtensor.blocked import as_blocked, checksums, tasks
 from dtensor.checkpoints import store
 from dtensor.kernels.products import boxes
 from dtensor.kernels.sparse import Entries
-from dtensor.models import bundle
+from dtensor.storage import bundle
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
 EARLY = 1, 2, 40  # read at the start of a pass, but not for the fingerprint

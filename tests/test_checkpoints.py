@@ -19,10 +19,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dtensor as dt
 from benchmarks.cluster import survive
 from dtensor.checkpoints import CheckpointWarning, packing, store
-from dtensor.interrupts import Interrupted
 from dtensor.kernels.forms import Tucker
-from dtensor.models import folder
+from dtensor.run.interrupts import Interrupted
 from dtensor.solvers.driver import State
+from dtensor.storage import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
 SHAPE, CHUNKS = (72, 64, 60), (12, 16, 30)  # too large for "auto" to keep in memory

@@ -19,8 +19,8 @@ import dtensor as dt
 from dtensor import clusters
 from dtensor.blocked import as_blocked, graph
 from dtensor.cli import main
-from dtensor.interrupts import Interrupted
 from dtensor.planning import plan
+from dtensor.run.interrupts import Interrupted
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,8 @@ import zarr
 from numpy.testing import assert_allclose
 
 import dtensor as dt
-from dtensor import checkpoints, clusters, jobs
+from dtensor import checkpoints, clusters
+from dtensor.clusters import jobs
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 needs_slurm = pytest.mark.skipif(

@@ -12,7 +12,7 @@ from oracles import peak_bytes
 import dtensor as dt
 from dtensor.blocked import as_blocked
 from dtensor.planning import plan
-from dtensor.progress import sweeps_left
+from dtensor.run.progress import sweeps_left
 from dtensor.solvers.methods import named
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")

@@ -13,7 +13,7 @@ from dtensor.blocked import as_blocked, coverage
 from dtensor.cli import main
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.models import from_form
-from dtensor.preprocessing import prepare
+from dtensor.run.preprocessing import prepare
 
 SHAPE = (9, 7, 6)
 CHOICES = [((0,), ()), ((), (1,)), ((0,), (1,)), ((0,), (1, 2)), ((0, 2), (0,)), ((0, 1, 2), (2,))]

@@ -9,7 +9,7 @@ from oracles import Counted, true_error
 
 import dtensor as dt
 from benchmarks import datasets
-from dtensor.analysis import select_rank
+from dtensor import select_rank
 
 
 def planted(shape, rank, **options):

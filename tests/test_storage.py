@@ -13,8 +13,9 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from dtensor.models import CPModel, Report, TuckerModel, bundle, load
-from dtensor.models.folder import Folder
+from dtensor.models import CPModel, Report, TuckerModel, load
+from dtensor.storage import bundle
+from dtensor.storage.folder import Folder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REPORT = Report("als", "converged", (0.5, 0.25), 2.5, 0.125, None, {"rate": (0.1, 1.0)})
@@ -194,7 +195,8 @@ def test_a_full_disk_leaves_the_old_model(saved, monkeypatch, step):
 
 SNAPSHOTS = """
 import shutil, sys, threading, zarr
-from dtensor.models import CPModel, bundle
+from dtensor.storage import bundle
+from dtensor.models import CPModel
 
 zarr.config.set({"threading.max_workers": 1})  # no file changes during a copy
 path, snapshots = sys.argv[1:]

@@ -11,16 +11,17 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.holdout import Holdout, held_in
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
+from dtensor.formats import misfit, peers
+from dtensor.formats.matching import aligned, labels_of_model, matched_model
+from dtensor.formats.units import hide
 from dtensor.kernels import cells
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, Box, energy
 from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries, SparseBlock
-from dtensor.models import CPModel, Model, TuckerModel, labels_of, misfit, peers
+from dtensor.models import CPModel, Model, TuckerModel, labels_of
 from dtensor.models.canonical import unit_columns
-from dtensor.models.matching import aligned, labels_of_model, matched_model
-from dtensor.models.units import hide
 
 _LARGEST_CORE = 2**20  # entries; each tile returns one
 

@@ -10,7 +10,7 @@ from dtensor.io.extras import require
 from dtensor.models import CPModel, Model, TuckerModel
 
 if TYPE_CHECKING:
-    from dtensor.analysis.selection import RankSelection
+    from dtensor.selection import RankSelection
 
 __all__ = ["convergence", "factors", "mwu_weights", "spectra"]
 

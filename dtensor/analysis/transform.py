@@ -8,17 +8,17 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
+from dtensor.formats.indexing import take
+from dtensor.formats.labels import is_labelled
+from dtensor.formats.matching import in_mode_order, matching_rows
+from dtensor.formats.misfit import in_double
+from dtensor.formats.units import hide
 from dtensor.io import as_array, as_dask, opened
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
 from dtensor.kernels.rows import solve_rows
 from dtensor.models import Model, Preprocessing, labels_of
-from dtensor.models.indexing import take
-from dtensor.models.labels import is_labelled
-from dtensor.models.matching import in_mode_order, matching_rows
-from dtensor.models.misfit import in_double
-from dtensor.models.units import hide
-from dtensor.preprocessing import prepare
+from dtensor.run.preprocessing import prepare
 
 
 def transform(model: Model, new: Any, mode: int) -> Any:

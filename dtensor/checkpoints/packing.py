@@ -11,13 +11,13 @@ import numpy as np
 
 from dtensor.blocked.journal import Tally
 from dtensor.blocked.tensor import Gaps
+from dtensor.formats.units import Preprocessing
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import Array, storage_axes
-from dtensor.models.encoding import decode, encode
-from dtensor.models.units import Preprocessing
 from dtensor.solvers.descent import Walk
 from dtensor.solvers.driver import Run, State
 from dtensor.solvers.pipeline import Tuning
+from dtensor.storage.encoding import decode, encode
 
 _RECORDS: dict[str, Any] = {
     "Tucker": Tucker,

@@ -20,9 +20,9 @@ from dtensor.blocked.journal import Journal, Tally
 from dtensor.blocked.ledger import Ledger
 from dtensor.checkpoints import identity
 from dtensor.checkpoints.packing import pack, unpack
-from dtensor.models import bundle
-from dtensor.models.folder import Folder, Location
-from dtensor.urls import redacted
+from dtensor.io.urls import redacted
+from dtensor.storage import bundle
+from dtensor.storage.folder import Folder, Location
 
 KIND = "checkpoint"
 

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import dtensor
-from dtensor.interrupts import Interrupted
-from dtensor.urls import redacted
+from dtensor.run.interrupts import Interrupted
 
 _BATCH_OPTIONS = ("walltime", "queue", "account", "interface")
 _CLUSTER_OPTIONS = ("workers", "threads", "worker_memory", "dashboard_port", *_BATCH_OPTIONS)
 
 
 def say(level: str, message: object) -> None:
-    print(
-        f"dtensor: {level}:",
-        *(redacted(w) if "://" in w else w for w in str(message).split()),
-        file=sys.stderr,
-    )
+    words = str(message).split()
+    if "://" in str(message):
+        from dtensor.io.urls import redacted
+
+        words = [redacted(word) if "://" in word else word for word in words]
+    print(f"dtensor: {level}:", *words, file=sys.stderr)
 
 
 def fit(
@@ -32,7 +32,8 @@ def fit(
     **options: Any,
 ) -> int:
     from dtensor.cli import describe
-    from dtensor.models import bundle, folder, storage
+    from dtensor.models import storage
+    from dtensor.storage import bundle, folder
 
     _check_apart(source, output)
     if "checkpoint" in options:
@@ -124,7 +125,7 @@ def reconstruct(
 
 
 def _is_model(path: str) -> bool:
-    from dtensor.models import bundle, folder
+    from dtensor.storage import bundle, folder
 
     return bundle.is_bundle(folder.Folder(path))
 
@@ -136,7 +137,7 @@ def _open(path: str, variable: str | None) -> Any:
 
 
 def _check_apart(source: str, output: str, inner: str = "output", outer: str = "input") -> None:
-    from dtensor.models.folder import Folder
+    from dtensor.storage.folder import Folder
 
     first, second = Folder(source), Folder(output)
     if type(first.fs) is type(second.fs) and Path(second.root).is_relative_to(first.root):

@@ -6,8 +6,8 @@ from typing import Any
 
 from dask.utils import format_bytes
 
+from dtensor.io.urls import redacted
 from dtensor.models import Model
-from dtensor.urls import redacted
 
 
 def of_tensor(x: Any) -> dict[str, object]:

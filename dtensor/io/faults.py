@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import sleep
 from typing import TypeVar
 
-from dtensor.urls import redacted
+from dtensor.io.urls import redacted
 
 T = TypeVar("T")
 

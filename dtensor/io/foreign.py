@@ -11,8 +11,8 @@ from dtensor.io.faults import retried
 from dtensor.io.hdf5_dataset import Hdf5Dataset
 from dtensor.io.pinned import Pinned
 from dtensor.io.stored import Region, Stored
+from dtensor.io.urls import redacted
 from dtensor.io.zarr_array import ZarrArray
-from dtensor.urls import redacted
 
 
 class LazyVariable(Stored):

@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore, ZipStore
 
 from dtensor.io.pinned import Pinned
-from dtensor.urls import redacted
+from dtensor.io.urls import redacted
 
 
 def watched(array: Any) -> Any:

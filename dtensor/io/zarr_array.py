@@ -9,7 +9,7 @@ import numpy as np
 
 from dtensor.io.fast_zarr import accelerated, usable
 from dtensor.io.stored import Region, Stored
-from dtensor.urls import redacted
+from dtensor.io.urls import redacted
 
 
 class ZarrArray(Stored):

@@ -14,9 +14,9 @@ import numpy as np
 from dtensor.io.chunking import chunked
 from dtensor.io.faults import retried
 from dtensor.io.packing import RANGES, SCALING, unpacked
+from dtensor.io.urls import redacted
 from dtensor.io.variables import choose, data_variables, labelled, members
 from dtensor.io.zarr_array import ZarrArray
-from dtensor.urls import redacted
 
 Options = dict[str, Any] | None
 

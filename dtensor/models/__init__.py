@@ -1,13 +1,13 @@
 """Fitted models, their labels, and their saved form."""
 
+from dtensor.formats.labels import Labels, labels_of
+from dtensor.formats.report import Report
+from dtensor.formats.units import Preprocessing
 from dtensor.models.base import Model
 from dtensor.models.canonical import from_form
 from dtensor.models.cp import CPModel
-from dtensor.models.labels import Labels, labels_of
-from dtensor.models.report import Report
 from dtensor.models.storage import load
 from dtensor.models.tucker import TuckerModel
-from dtensor.models.units import Preprocessing
 
 __all__ = [
     "CPModel",

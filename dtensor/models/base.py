@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dtensor.formats.indexing import select
+from dtensor.formats.labels import Labels
+from dtensor.formats.matching import aligned
+from dtensor.formats.report import Report
+from dtensor.formats.units import Preprocessing, restore
 from dtensor.io import as_dask
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
-from dtensor.models.indexing import select
-from dtensor.models.labels import Labels
-from dtensor.models.matching import aligned
-from dtensor.models.report import Report
-from dtensor.models.units import Preprocessing, restore
 from dtensor.models.workflow import Workflow
 
 if TYPE_CHECKING:
@@ -190,7 +190,7 @@ class Model(Workflow, ABC):
             As for Dask. A mapping's keys are modes or dimension names, and the modes that it
             leaves out are chunked automatically.
         """
-        from dtensor.models.lazy import reconstruct
+        from dtensor.formats.lazy import reconstruct
 
         if isinstance(chunks, Mapping):
             given = {self._mode(key): size for key, size in chunks.items()}
@@ -236,7 +236,7 @@ class Model(Workflow, ABC):
         x : array or path
             Any input that a fit accepts, with the model's shape.
         """
-        from dtensor.models.misfit import relative, squared_errors
+        from dtensor.formats.misfit import relative, squared_errors
 
         tensor = self._blocked(x)
         if self.preprocessing is None and not self.unobserved:

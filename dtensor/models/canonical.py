@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dtensor.formats.labels import Labels
+from dtensor.formats.report import Report
+from dtensor.formats.units import Preprocessing
 from dtensor.kernels.forms import Form, Kruskal, Tucker
 from dtensor.kernels.products import Array, around, contract, unfold
 from dtensor.models.cp import CPModel
-from dtensor.models.labels import Labels
-from dtensor.models.report import Report
 from dtensor.models.tucker import TuckerModel
-from dtensor.models.units import Preprocessing
 
 # Relative differences below this may be round-off, so they do not decide a sign.
 _TIE = 1e-6

@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from dtensor.formats.labels import Labels
+from dtensor.formats.report import Report
+from dtensor.formats.units import Preprocessing
 from dtensor.kernels.forms import Kruskal
 from dtensor.models.base import Model, as_parameters, check_factor
-from dtensor.models.labels import Labels
-from dtensor.models.report import Report
-from dtensor.models.units import Preprocessing
 
 
 class CPModel(Model):

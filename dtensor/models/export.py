@@ -16,7 +16,7 @@ from dask.utils import format_bytes
 
 from dtensor.kernels.products import boxes, run_shape
 from dtensor.models.base import Model
-from dtensor.models.folder import check_writable
+from dtensor.storage.folder import check_writable
 
 _MARK = "dtensor_reconstruction"
 _BLOCK_BYTES = 2**24

@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from dtensor.formats.labels import Coordinate, Labels
+from dtensor.formats.report import Report
+from dtensor.formats.units import Preprocessing
 from dtensor.kernels.products import Array
 from dtensor.models.base import Model
 from dtensor.models.cp import CPModel
-from dtensor.models.encoding import decode, encode
-from dtensor.models.labels import Coordinate, Labels
-from dtensor.models.report import Report
 from dtensor.models.tucker import TuckerModel
-from dtensor.models.units import Preprocessing
+from dtensor.storage.encoding import decode, encode
 
 KIND = "model"
 
@@ -23,7 +23,7 @@ def save(
     storage_options: Mapping[str, Any] | None,
 ) -> None:
     """See `Model.save`."""
-    from dtensor.models import bundle, folder
+    from dtensor.storage import bundle, folder
 
     bundle.write(folder.Folder(path, storage_options), KIND, *pack(model), overwrite=overwrite)
 
@@ -47,7 +47,7 @@ def load(
     ValueError
         If `path` is not a model, is damaged, or was written in a newer format.
     """
-    from dtensor.models import bundle, folder
+    from dtensor.storage import bundle, folder
 
     return unpack(*bundle.read(folder.Folder(path, storage_options), KIND))
 

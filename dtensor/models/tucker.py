@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from dtensor.formats.labels import Labels
+from dtensor.formats.report import Report
+from dtensor.formats.units import Preprocessing
 from dtensor.kernels.forms import Tucker
 from dtensor.models.base import Model, as_parameters, check_factor
-from dtensor.models.labels import Labels
-from dtensor.models.report import Report
-from dtensor.models.units import Preprocessing
 
 
 class TuckerModel(Model):
@@ -120,6 +120,6 @@ class TuckerModel(Model):
         >>> model.refit_core([[3.0, 0.0], [6.0, 0.0]]).core.round(9)
         array([[3.]])
         """
-        from dtensor.refit import refit_core
+        from dtensor.analysis.refit import refit_core
 
         return refit_core(self, x, nonnegative)

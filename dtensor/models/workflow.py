@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
 
+from dtensor.formats import peers
 from dtensor.kernels.forms import Form
-from dtensor.models import peers
 
 if TYPE_CHECKING:
     from dtensor.models.base import Model

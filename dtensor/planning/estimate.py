@@ -13,11 +13,11 @@ from dtensor import api, options
 from dtensor.blocked import sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sources import InGraph, Source
-from dtensor.fitting import Fit
 from dtensor.models import Preprocessing
 from dtensor.planning import footprint
 from dtensor.planning.outline import cp_outline, tucker_outline
-from dtensor.problems import cp_problem, tucker_problem
+from dtensor.run.fitting import Fit
+from dtensor.run.problems import cp_problem, tucker_problem
 from dtensor.solvers import methods
 
 _MODELS: dict[str, tuple[Any, ...]] = {

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dtensor.blocked import BlockedTensor, serial_blas
+from dtensor.formats.matching import aligned
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Report, TuckerModel, labels_of
-from dtensor.models.matching import aligned
 from dtensor.solvers.driver import State, assess
 from dtensor.solvers.tucker.nonnegative import best_core
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from dtensor import options
 from dtensor.blocked import BlockedTensor
-from dtensor.fitting import Fit
+from dtensor.formats.matching import matched_factor, matched_model
+from dtensor.formats.peers import unwrap
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.models.matching import matched_factor, matched_model
 from dtensor.objectives.constraints import CONSTRAINTS, Constraint, NonNegative
 from dtensor.objectives.losses import LOSSES, Loss, Squared
 from dtensor.objectives.penalties import Penalties
+from dtensor.run.fitting import Fit
 from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker.bounded import FIRST_RANK
@@ -30,15 +31,13 @@ def tucker_problem(
         raise TypeError("Give either rank or max_error, and not both.")
     tensor = fit.tensor
     core, factors = (
-        (None, None)
-        if init is None
-        else options.initial(matched_model(init, fit.labels), tensor.shape)
+        (None, None) if init is None else _initial(matched_model(init, fit.labels), tensor.shape)
     )
     if max_error is None:
         ranks = options.tucker_ranks(rank, tensor.shape, fit.dims)
         _require_model(tensor, core_shape(ranks, tensor.shape), ranks)
         if factors is not None:
-            options.check_widths(factors, ranks)
+            _check_widths(factors, ranks)
     else:
         max_error = _check_bound(max_error, tensor)
         first = FIRST_RANK if factors is None else [f if f is None else f.shape[1] for f in factors]
@@ -132,8 +131,8 @@ def _check_bound(max_error: Any, tensor: BlockedTensor) -> float:
 
 
 def _cp_start(init: Any, shape: Sequence[int], rank: int) -> Kruskal:
-    weights, factors = options.initial(init, shape)
-    options.check_widths(factors, [rank] * len(shape))
+    weights, factors = _initial(init, shape)
+    _check_widths(factors, [rank] * len(shape))
     if weights is not None and weights.shape != (rank,):
         raise ValueError(f"The weights of init have shape {weights.shape}, but need ({rank},).")
     arrays = [np.asarray(f) for f in factors]
@@ -174,3 +173,37 @@ def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> di
                 f"shape {(shape[mode], rank)}, and its shape is {factor.shape}."
             )
     return {mode: normalized([factor]).factors[0] for mode, factor in given.items()}
+
+
+def _initial(init: Any, shape: Sequence[int]) -> tuple[Array | None, list[Array | None]]:
+    """The core or weights, if given, and the factors, of a model, a pair or a list of factors."""
+    head = None
+    init = unwrap(init)
+    if isinstance(init, str) or not hasattr(init, "__iter__"):
+        raise TypeError(
+            f"init must be a model, a (core or weights, factors) pair or a list of factors, "
+            f"not {init!r}. For another random start, change seed."
+        )
+    factors = list(init)
+    if len(factors) == 2 and _is_factor_list(factors[1]):
+        head, factors = factors[0], list(factors[1])
+    if len(factors) != len(shape):
+        raise ValueError(f"init has {len(factors)} factors, but the tensor has {len(shape)} modes.")
+    arrays = [None if f is None else np.array(f, dtype=np.float64) for f in factors]
+    for mode, (f, size) in enumerate(zip(arrays, shape)):
+        if f is not None and (f.ndim != 2 or len(f) != size):
+            raise ValueError(f"Factor {mode} of init has shape {f.shape}, but needs {size} rows.")
+    head = None if head is None else np.array(head, dtype=np.float64)
+    if not all(np.isfinite(a).all() for a in (head, *arrays) if a is not None):
+        raise ValueError("init holds values that are not finite.")
+    return head, arrays
+
+
+def _is_factor_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and all(f is None or np.ndim(f) == 2 for f in value)
+
+
+def _check_widths(factors: Sequence[Array | None], ranks: Sequence[int | None]) -> None:
+    widths = tuple(None if f is None else f.shape[1] for f in factors)
+    if widths != tuple(ranks):
+        raise ValueError(f"The factors of init have {widths} columns, but need {tuple(ranks)}.")

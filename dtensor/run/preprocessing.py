@@ -7,10 +7,10 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.totals import Tile, totals
+from dtensor.formats.units import Preprocessing, refuse_filling_zeros
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array
-from dtensor.models.units import Preprocessing, refuse_filling_zeros
 
 _CANCELLED = 1e-7  # a difference of sums of squares below this share of them has too few digits
 _ROUNDING = 1e-27  # squared deviations below this share of the squares are those of a constant

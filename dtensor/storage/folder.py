@@ -15,7 +15,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore
 
 from dtensor.io.faults import retried
-from dtensor.urls import redacted
+from dtensor.io.urls import redacted
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None

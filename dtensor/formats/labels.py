@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from dtensor.formats.lookup import is_distinct, positions
 from dtensor.io.extras import is_from, require
+from dtensor.io.urls import is_signed, redacted
 from dtensor.kernels.products import Array
-from dtensor.models.lookup import is_distinct, positions
-from dtensor.urls import is_signed, redacted
 
 if TYPE_CHECKING:
     import xarray

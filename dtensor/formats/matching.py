@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from dtensor.formats.indexing import take
+from dtensor.formats.labels import Labels, is_labelled, labels_of
+from dtensor.formats.lookup import concatenated, is_distinct, positions, same
 from dtensor.io import opened
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array
-from dtensor.models.indexing import take
-from dtensor.models.labels import Labels, is_labelled, labels_of
-from dtensor.models.lookup import concatenated, is_distinct, positions, same
 
 _BY_POSITION = "To pair them by position, pass plain arrays: x.data, or tuple(model)."
 

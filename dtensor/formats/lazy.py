@@ -8,9 +8,9 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks, slices_from_chunks
 
+from dtensor.formats.units import restore
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array
-from dtensor.models.units import restore
 
 Chunks = tuple[tuple[int, ...], ...]
 

@@ -19,8 +19,8 @@ from dtensor.models import from_form, labels_of
 from dtensor.models.summary import table
 from dtensor.objectives.constraints import NonNegative
 from dtensor.objectives.penalties import Penalties
-from dtensor.preprocessing import prepare
-from dtensor.progress import interactive
+from dtensor.run.preprocessing import prepare
+from dtensor.run.progress import interactive
 from dtensor.solvers.problem import CpProblem
 
 _PASSES, _FREE_PASSES = 3, 10  # of compression

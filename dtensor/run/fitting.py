@@ -12,14 +12,14 @@ from dtensor import options
 from dtensor.blocked import BlockedTensor, Meter, OutOfPasses, as_blocked, coverage, serial_blas
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sizing import require_chunk
-from dtensor.interrupts import interruptible
+from dtensor.formats.misfit import relative, squared_errors
 from dtensor.io import opened
 from dtensor.kernels.reading import GapFound
 from dtensor.models import Preprocessing, Report, from_form, labels_of
-from dtensor.models.misfit import relative, squared_errors
 from dtensor.objectives.penalties import Penalties
-from dtensor.preprocessing import prepare
-from dtensor.progress import Progress, sweeps_left, watching
+from dtensor.run.interrupts import interruptible
+from dtensor.run.preprocessing import prepare
+from dtensor.run.progress import Progress, sweeps_left, watching
 from dtensor.solvers import methods
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.driver import Run, Solver, State, iterate, scored

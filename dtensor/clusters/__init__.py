@@ -12,8 +12,8 @@ from typing import Any
 import dask
 
 from dtensor import options
+from dtensor.clusters.jobs import Keeper
 from dtensor.io.extras import require
-from dtensor.jobs import Keeper
 
 _SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
 _WALLTIME = re.compile(r"(\d+):([0-5]\d):([0-5]\d)")

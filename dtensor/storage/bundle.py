@@ -19,7 +19,7 @@ import zarr
 
 from dtensor.io.faults import retried
 from dtensor.kernels.products import Array, run_shape
-from dtensor.models.folder import Folder, check_writable
+from dtensor.storage.folder import Folder, check_writable
 
 FORMAT_VERSION = 1
 

@@ -9,12 +9,12 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey, totals
+from dtensor.formats.units import Preprocessing, hide, refuse_filling_zeros
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form, Kruskal, in_double
 from dtensor.kernels.products import Array, Box, energy, expand, khatri_rao
 from dtensor.kernels.sparse import Entries
-from dtensor.models.units import Preprocessing, hide, refuse_filling_zeros
 
 if TYPE_CHECKING:
     from dtensor.models.base import Model

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from dtensor.formats.indexing import check_memory
 from dtensor.kernels.forms import Form, Kruskal
 from dtensor.kernels.products import Array
-from dtensor.models.indexing import check_memory
 
 
 def unwrap(model: Any) -> Any:

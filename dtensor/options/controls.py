@@ -1,0 +1,38 @@
+"""The options that every method shares."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dtensor.options.checks import integer, number
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The options that every method shares."""
+
+    center: Any
+    scale: Any
+    tol: float | None
+    max_sweeps: int | None
+    max_passes: float | None
+    seed: int | np.random.Generator | None
+    memory: int | str | None
+    progress: bool | None
+    callback: Callable[[Any], Any] | None
+    checkpoint: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.tol is not None:
+            number(self.tol, "tol")
+        if self.max_sweeps is not None:
+            integer(self.max_sweeps, "max_sweeps")
+        if self.max_passes is not None:
+            number(self.max_passes, "max_passes", 1)
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(f"callback must be a function of the model, not {self.callback!r}.")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be a path or a URL, not {self.checkpoint!r}.")

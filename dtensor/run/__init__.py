@@ -1,0 +1,1 @@
+"""One job: its set-up, preprocessing, sweeps, progress and interrupts."""

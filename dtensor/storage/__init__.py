@@ -1,0 +1,1 @@
+"""Saved things: checksummed bundles of arrays, in a folder or at a URL."""
