@@ -80,7 +80,7 @@ def _peer(setting: Setting, x: Tensor, rank: Any, judge: Judge, cap: float) -> R
     def attempt(seed: int, sweeps: int) -> tuple[bool, float, float]:
         try:
             result, seconds = timed(partial(fit, sweeps, seed))
-        except np.linalg.LinAlgError:
+        except (np.linalg.LinAlgError, AssertionError):  # pyttb asserts on a rank above a size
             return False, math.nan, 0.0
         return *judge(setting.form(result)), seconds
 

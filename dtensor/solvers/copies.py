@@ -40,14 +40,15 @@ class Copy(NamedTuple):
     tucker: State
     """A Tucker model of the ranks that it was made for. No other model of them is much better."""
 
-    def spare_share(self) -> float:
-        """The strongest spare direction's squared norm over the weakest kept one's, in any mode."""
-        core, shares = self.target.tensor.source.array, [0.0]
+    def margins(self) -> tuple[float, float]:
+        """The squared norms of the weakest direction within the ranks, and the strongest beyond."""
+        core, kept, spare = self.target.tensor.source.array, [], [0.0]
         for mode, rank in enumerate(self.tucker.form.core.shape):
-            if rank < core.shape[mode]:
+            if self.tucker.form.factors[mode] is not None:
                 squares = np.linalg.eigvalsh(unfold(core, mode) @ unfold(core, mode).T)[::-1]
-                shares.append(squares[rank] / max(squares[rank - 1], 1e-16 * squares[0], 1e-300))
-        return max(shares)
+                kept.append(squares[rank - 1])
+                spare.append(max(squares[rank : rank + 1], default=0))
+        return min(kept), max(spare)
 
 
 def overstep(tensor: BlockedTensor) -> float:
@@ -158,9 +159,7 @@ def fill(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int, mask: Ar
         base, before = corner(model, strong), residual
         # An estimate, which the fill's own errors make too hopeful beyond a hundredfold gain.
         residual = max(copy.target.distance(base, 0.0, exactly=True), 1e-2 * share * before)
-        if not 1e-20 * tensor.energy < residual < 0.7 * before or (
-            strong == list(ranks) and 30 * share < _TRUSTED
-        ):
+        if strong == list(ranks) or not 1e-20 * tensor.energy < residual < 0.7 * before:
             return copy
 
 

@@ -24,6 +24,7 @@ from dtensor.solvers.target import Target, coordinates, expanded
 from dtensor.solvers.tucker.truncation import Ranks
 
 _TRIAL = 1e-4  # a share of the error; starts are compared once they gain less
+_CLEAR = 0.01  # of the weakest direction within the ranks; what is fainter cannot turn it
 _CONTENDING = 1.01  # times the best objective; a start this near may yet end lower
 _TURNED = 2e-3  # the mean squared angle that components may have left to turn, at the usual `tol`
 
@@ -132,14 +133,16 @@ class Pipeline(Solver):
 
     def trials(self, target: Target, copy: Copy | None, tuning: Tuning) -> list[Walk]:
         """The search on `target`, from `init` and from what the copy or a rough one suggests."""
-        tensor, given = target.tensor, self.given()
-        copy = copy or self.rough_copy(tensor)
+        given, copy = self.given(), copy or self.rough_copy(target.tensor)
         first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
-        if first and copy and copy.target is target and not self.starts and self._is_clear(copy):
-            walks = self.descend(target, first[:1], tuning)
-            if self._beyond(copy, walks[0]) < self.tight * self.rigour:
-                decide("The first start fits as well as any model of its rank can.")
-                return walks
+        if first and copy and copy.target is target and not self.starts and target.mask is None:
+            weakest, spare = copy.margins()
+            if spare < 10 * _CLEAR * weakest:
+                walks = self.descend(target, first[:1], tuning)
+                excess = walks[0].distance[0] - copy.tucker.error**2 * self.tensor.energy
+                if excess < _CLEAR * weakest * target.weight:
+                    decide("The first start holds every direction that stands above the noise.")
+                    return walks
         return self.search(target, first, tuning)
 
     def rough_copy(self, tensor: BlockedTensor) -> Copy | None:
@@ -188,13 +191,14 @@ class Pipeline(Solver):
 
     def _best(self, walks: list[Walk], copy: Copy | None) -> State:
         """The best start, once those that may be have converged."""
-        tensor, tuning, best = self.tensor, self.tuning, best_of(walks)
+        tensor, tuning, best, searched = self.tensor, self.tuning, best_of(walks), copy
         change = math.inf if copy is None or self.loss else self._beyond(copy, best)
         if change > self.tol and tensor.is_free and not self.loss:
             copy = None  # what it leaves out may decide between minima, and the data cost no read
         target = Target.of(tensor) if copy is None else copy.target
-        if change > self.tol and target.tensor.meter.allows(3 * tensor.ndim):
-            close = self._contenders(walks)
+        close = self._contenders(walks)
+        settled = len(close) == 1 and best.change[0] < self.tight and copy is searched
+        if change > self.tol and not settled and target.tensor.meter.allows(3 * tensor.ndim):
             ends = self.descend(target, [walks[i].model for i in close], tuning)
             for i, walk in zip(close, ends):
                 walks[i] = walk
@@ -223,17 +227,14 @@ class Pipeline(Solver):
                 chosen.append(i)
         return chosen[: self.starts or 3]
 
-    def _is_clear(self, copy: Copy) -> bool:
-        """Whether the data have this rank, with nothing but far weaker noise beyond it."""
-        return copy.tucker.change == 0 and copy.spare_share() < 0.01
-
     def _beyond(self, copy: Copy, walk: Walk) -> float:
         """At most what the data could add to a model of the copy, as a `change`.
 
         No model beats the Tucker model of its ranks, and that fits more of the noise besides.
         """
         tensor, core = self.tensor, copy.tucker.form.core
-        if not self._is_clear(copy) or self.cost(walk.model) or self.tuning.shrinkage:
+        weakest, spare = copy.margins()
+        if copy.tucker.change or spare > _CLEAR * weakest or walk.objective[0] > walk.distance[0]:
             return math.inf
         if walk.distance[0] <= 1e-26 * tensor.energy:
             return 0.0

@@ -13,7 +13,7 @@ from dtensor.solvers.copies import Copy
 from dtensor.solvers.cp.als import Als
 from dtensor.solvers.cp.degeneracy import cancelling
 from dtensor.solvers.cp.gauss_newton import GaussNewton
-from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start
+from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start, without
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import SAME, Momentum, Step, Walk, best_of, descend, stacked
 from dtensor.solvers.pipeline import Pipeline, Tuning
@@ -161,14 +161,14 @@ class DefaultCp(Pipeline):
         factors = [np.hstack(pair) for pair in zip(model.factors, added.factors)]
         walk = Walk.start(stacked([Kruskal(np.append(model.weights, added.weights), factors)]))
         larger = descend(self._sweep(target, tuning), walk, 0, _SWEEPS_FIRST)[0].model
-        idle = [r for r in by_idleness(larger) if r < self.columns]
-        drops = [np.roll(idle, -shift)[: extra.rank] for shift in range(min(count, len(idle)))]
-        return [
-            Kruskal(
-                np.delete(larger.weights, drop), [np.delete(f, drop, 1) for f in larger.factors]
-            )
-            for drop in drops
-        ]
+        models = []
+        # The first gives up whichever are the most idle. The others each give up an old one.
+        old = [r for r in by_idleness(larger) if r < self.columns]
+        for smaller in [larger, *(without(larger, r) for r in old[: count - 1])]:
+            while len(smaller.weights) > self.columns:
+                smaller = without(smaller, by_idleness(smaller)[0])
+            models.append(smaller)
+        return models
 
     def tuned(self, target: Target, walk: Walk, tuning: Tuning) -> tuple[Walk, Tuning]:
         """If components cancel: a penalty on their size that stops it, if the error allows one."""

@@ -1,5 +1,6 @@
 """Starting points for CP."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.matching import match
 from dtensor.kernels.products import Array, contract, unfold
+from dtensor.kernels.rows import diagonal
 from dtensor.kernels.subspaces import leading
 from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.driver import Solver, State, iterate
@@ -28,10 +30,15 @@ def numbered_start(shape: Sequence[int], problem: CpProblem, number: int) -> Kru
 
 
 def by_idleness(model: Kruskal) -> Array:
-    """The components, by how little of them lies outside the others' spans."""
-    ridge = 1e-12 * np.eye(len(model.weights))
-    outside = [1 / np.linalg.inv(f.T @ f + ridge).diagonal() for f in model.factors]
-    return np.argsort(model.weights**2 * np.prod(outside, axis=0))
+    """The components, by what the model would lose without each once one factor is solved anew."""
+    grams, ridge = [f.T @ f for f in model.factors], 1e-12 * np.eye(len(model.weights))
+    others = np.array([math.prod(grams[:mode] + grams[mode + 1 :]) for mode in range(len(grams))])
+    return np.argsort(model.weights**2 / diagonal(np.linalg.inv(others + ridge)).max(axis=0))
+
+
+def without(model: Kruskal, component: int) -> Kruskal:
+    factors = [np.delete(f, component, axis=1) for f in model.factors]
+    return Kruskal(np.delete(model.weights, component), factors)
 
 
 def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal:
