@@ -18,7 +18,7 @@ import pytest
 import dtensor as dt
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 BLOCK = re.compile(r"^(<!-- not run -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OPTIONAL = {"h5py", "matplotlib", "netCDF4", "numba", "pandas", "pyttb", "sparse", "tensorly"}
