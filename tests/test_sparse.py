@@ -191,3 +191,14 @@ def test_the_error_of_a_close_fit_is_true(call, scale):
     assert error < 1e-7
     assert model.error == _promised(error)
     assert model.score(x) == _promised(error)
+
+
+def test_a_long_uncompressed_mode_takes_memory_in_step_with_the_core():
+    n, rng = 20_000, np.random.default_rng(0)
+    rows = [np.sort(rng.choice(n, 6, replace=False)) for _ in range(3)]
+    block = oracles.low_rank((6, 6, 6), (6, 2, 2), noise=0.1)
+    coords = [index.ravel() for index in np.meshgrid(*rows, indexing="ij")]
+    x, models = sparse.COO(coords, block.ravel(), (n, n, n)), []
+    dt.tucker(x[:99, :99], (2, 2, 2))  # compiles
+    assert oracles.peak_bytes(lambda: models.append(dt.tucker(x, (None, 2, 2)))) < 2e8
+    assert models[0].error == pytest.approx(dt.tucker(block, (None, 2, 2)).error, rel=2e-3)

@@ -94,7 +94,11 @@ class SparseBlock:
         modes = [m for m, f in enumerate(factors) if f is not None]
         results: dict[Modes, Array] = {}
         for kept, w in zip(keeps, against):
-            if w is not None:
+            if w is not None and self._is_mostly_empty(factors, kept):
+                out = results[kept] = np.zeros((self.shape[kept[0]], w.shape[kept[0]]))
+                for piece, design in self.entries.designs(Tucker(w, factors), kept[0]):
+                    np.add.at(out, self.coords[kept[0]][piece], self.data[piece, None] * design)
+            elif w is not None:
                 matrix = np.ascontiguousarray(unfold(w, kept[0]).T)
                 views = (np.moveaxis(v, kept[0], 0) for _, v in self._slabs(factors, kept))
                 pieces = (view.reshape(len(view), -1) @ matrix for view in views)
@@ -154,6 +158,11 @@ class SparseBlock:
             rows, design = self.coords[mode][piece], np.ascontiguousarray(design, np.float64)
             self._compiled.add_equations(grams, rhs, rows, self.data[piece], design)
         return [rhs, grams]
+
+    def _is_mostly_empty(self, factors: Factors, kept: Modes) -> bool:
+        """Whether uncompressed modes give a view more rows than there are entries."""
+        whole = [n for m, n in enumerate(self.shape) if factors[m] is None and m not in kept]
+        return bool(whole) and self.shape[kept[0]] * math.prod(whole) > len(self.data)
 
     def _operands(self, factors: Factors, kept: Modes) -> tuple[tuple, tuple]:
         used = [(m, f) for m, f in enumerate(factors) if f is not None and m not in kept]
