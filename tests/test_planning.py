@@ -10,7 +10,7 @@ from dask.callbacks import Callback
 from oracles import peak_bytes
 
 import dtensor as dt
-from dtensor.blocked import as_blocked
+from dtensor.blocked import Budget, as_blocked
 from dtensor.planning import plan
 from dtensor.run.progress import sweeps_left
 from dtensor.solvers.methods import named
@@ -126,3 +126,4 @@ def test_a_plan_does_not_list_the_tiles(model, monkeypatch):
     x = zarr.create_array({}, shape=(10**5,) * 3, chunks=(100,) * 3, dtype="f4")
     found = plan(x, 10, model=model)
     assert 1 <= found.tasks * np.prod(found.tile, dtype=float) / 1e15 < 8  # uneven in 3 modes
+    assert 4 * np.prod(found.tile) <= Budget().tile(1)

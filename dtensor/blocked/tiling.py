@@ -1,8 +1,10 @@
 """Grouping storage chunks into tiles, each the work of one task."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -28,18 +30,25 @@ def plan_cuts(
     shape = source.shape
     cuts = [1 if mode in whole else len(e) - 1 for mode, e in enumerate(source.edges)]
 
-    def extent(mode: int) -> float:
-        return shape[mode] / cuts[mode]
+    def extent(mode: int, count: int = 0) -> float:
+        """Of the largest tile, since whole chunks seldom divide evenly."""
+        if source.resident:
+            return shape[mode] / (count or cuts[mode])
+        return largest(mode, count or cuts[mode])
+
+    @cache
+    def largest(mode: int, count: int) -> int:
+        return int(np.diff(_edges(source, mode, count)).max())
 
     def grow(mode: int, limit: int) -> bool:
-        most = cuts[mode] * source.dtype.itemsize * source.size / math.prod(cuts) / limit
-        if not source.resident:
-            most = max(most, shape[mode] * widths[mode] / _FACTOR_ENTRIES)
-        fewer = max(math.ceil(most), (cuts[mode] + 1) // 2)
-        if fewer >= cuts[mode]:
-            return False
-        cuts[mode] = fewer
-        return True
+        across = math.prod(extent(m) for m in range(len(shape)) if m != mode)
+        most = limit / source.dtype.itemsize / across
+        if widths[mode] and not source.resident:
+            most = min(most, _FACTOR_ENTRIES / widths[mode])
+        counts = range((cuts[mode] + 1) // 2, cuts[mode])
+        fewer = counts.start + bisect.bisect(counts, False, key=lambda n: extent(mode, n) <= most)
+        grown, cuts[mode] = fewer < cuts[mode], fewer
+        return grown
 
     def wanted(mode: int) -> float:
         if mode in summed and source.resident:
@@ -69,15 +78,17 @@ def sparse_cuts(source: Source, threads: int, whole: Sequence[int]) -> list[int]
 
 def grid(source: Source, cuts: Sequence[int]) -> list[Array]:
     """For each mode, where the tiles begin and end."""
-    found = []
-    for edges, count in zip(source.edges, cuts):
-        if count < len(edges) - 1 and source.sparse:  # its chunks are equal in nonzeros, not size
-            edges = edges[np.linspace(0, len(edges) - 1, count + 1).round().astype(int)]
-        elif count < len(edges) - 1:
-            nearest = np.interp(np.linspace(0, edges[-1], count + 1), edges, np.arange(len(edges)))
-            edges = np.unique(edges[nearest.round().astype(int)])
-        found.append(edges)
-    return found
+    return [_edges(source, mode, count) for mode, count in enumerate(cuts)]
+
+
+def _edges(source: Source, mode: int, count: int) -> Array:
+    edges = source.edges[mode]
+    if count >= len(edges) - 1:
+        return edges
+    if source.sparse:  # its chunks are equal in nonzeros, not size
+        return edges[np.linspace(0, len(edges) - 1, count + 1).round().astype(int)]
+    nearest = np.interp(np.linspace(0, edges[-1], count + 1), edges, np.arange(len(edges)))
+    return np.unique(edges[nearest.round().astype(int)])
 
 
 def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> list[Box]:
