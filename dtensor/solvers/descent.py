@@ -13,6 +13,7 @@ import numpy as np
 
 from dtensor.blocked import OutOfPasses
 from dtensor.kernels.products import Array
+from dtensor.solvers.driver import share_of_error
 from dtensor.solvers.target import Target
 
 SAME = 1e-3
@@ -88,12 +89,6 @@ def distances(target: Target, stack: Any, explained: Array) -> Array:
     if target.doubt(found.min()) == target.doubt(math.inf):
         return found
     return np.array([target.distance(m, e) for m, e in zip(unstacked(stack), explained)])
-
-
-def share_of_error(gain: Array, objective: Array, total: float) -> Array:
-    """A fall in the objective, as a share of the error; or of the fit, if that is the smaller."""
-    size = np.minimum(objective, np.maximum(10 * np.abs(total - objective), 1e-9 * total))
-    return gain / np.maximum(2 * size, 1e-300)
 
 
 def best_of(walks: Sequence[Walk]) -> Walk:

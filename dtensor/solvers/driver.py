@@ -25,7 +25,7 @@ class State:
     exact: bool = True
     """Whether `error` is the true error of `form`, rather than an estimate."""
     change: float | None = None
-    """What to compare with `tol`, if not the fall in error since the last sweep."""
+    """The `share_of_error` that is left to gain, if the last sweep's gain is not the best guess."""
     carry: Mapping[str, Any] = field(default_factory=dict)
     """Arrays, forms, numbers and lists of them, for the next sweep."""
     record: Mapping[str, Any] = field(default_factory=dict)
@@ -112,12 +112,10 @@ def iterate(
 def _settled(state: State, previous: State | None, tol: float, tensor: BlockedTensor) -> bool:
     if state.exact and state.error <= max(rounding_error(tensor), _EXACT):
         return True
-    # Near an error of 1, a change that is small beside the error is large beside the fit.
-    tol *= min(1, max(10 * abs(1 - state.error**2), 1e-9))
     if state.change is not None:
         return state.change < tol
     # A method that only descends has reached its rounding errors if it fails to.
-    return previous is not None and previous.error - state.error < tol * previous.error
+    return previous is not None and relative_fall(previous.error, state.error) < tol
 
 
 def rounding_error(tensor: BlockedTensor) -> float:
@@ -162,7 +160,19 @@ def scored(tensor: BlockedTensor, state: State) -> State:
     return replace(state, error=error, exact=True, objective=objective)
 
 
+def share_of_error(gain: Any, objective: Any, total: float) -> Any:
+    """A fall in the objective, as a share of the error; or of the fit, if that is the smaller."""
+    size = np.minimum(objective, np.maximum(10 * np.abs(total - objective), 1e-9 * total))
+    return gain / np.maximum(2 * size, 1e-300)
+
+
 def relative_gain(tensor: BlockedTensor, gain: float, error: float) -> float:
-    """The relative fall in `error` if the squared distance falls by `gain`."""
-    squared = error**2 * tensor.energy
-    return gain / (2 * squared) if squared else 0.0
+    """The `share_of_error` of a fall in the squared distance."""
+    return float(share_of_error(gain / tensor.energy, error**2, 1.0)) if error else 0.0
+
+
+def relative_fall(before: float, after: float) -> float:
+    """The `share_of_error` of a fall from one relative error to another."""
+    if math.isinf(before):
+        return before
+    return float(share_of_error(before**2 - after**2, after**2, 1.0)) if after else 0.0

@@ -17,8 +17,8 @@ from dtensor.objectives.losses import Loss
 from dtensor.solvers import copies, costs, priors, residuals
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
-from dtensor.solvers.descent import Step, Walk, best_of, descend, share_of_error, stacked
-from dtensor.solvers.driver import Solver, State, can_subtract, scored
+from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
+from dtensor.solvers.driver import Solver, State, can_subtract, scored, share_of_error
 from dtensor.solvers.priors import Strength
 from dtensor.solvers.target import Target, coordinates, expanded
 from dtensor.solvers.tucker.truncation import Ranks

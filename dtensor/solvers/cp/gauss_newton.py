@@ -15,7 +15,8 @@ from dtensor.kernels.products import Array
 from dtensor.kernels.rows import diagonal, plus_diagonal
 from dtensor.kernels.subspaces import orthonormal
 from dtensor.solvers.cp.als import normalized, restacked, side_by_side
-from dtensor.solvers.descent import Walk, along, distances, share_of_error, where
+from dtensor.solvers.descent import Walk, along, distances, where
+from dtensor.solvers.driver import share_of_error
 from dtensor.solvers.target import Target
 
 _CG_STEPS = 30

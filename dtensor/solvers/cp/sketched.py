@@ -18,7 +18,7 @@ from dtensor.solvers.cp.probe import Probe, read_probe
 from dtensor.solvers.cp.rates import PROJECTIONS, default_rates, sketch_size
 from dtensor.solvers.cp.sketches import SKETCHES, sketched_equations
 from dtensor.solvers.cp.starts import from_starts
-from dtensor.solvers.driver import Solver, State, can_subtract
+from dtensor.solvers.driver import Solver, State, can_subtract, relative_fall
 from dtensor.solvers.problem import CpProblem
 
 _PATIENCE = 20  # sweeps over which a fixed rate must show progress
@@ -172,7 +172,7 @@ class FixedRate(SketchedSolver):
             lows = carry.get("lows", [])[-_PATIENCE:]
             best = model if not lows or error <= lows[-1] else carry["best"]
             lows = [*lows, min([error, *lows])]
-            change = math.inf if len(lows) <= _PATIENCE else 1 - lows[-1] / (lows[0] or 1)
+            change = math.inf if len(lows) <= _PATIENCE else relative_fall(lows[0], lows[-1])
             carry |= {"lows": lows, "best": best}
             state = State(model, error, self.tensor.is_sparse, change if lows[0] else 0.0, carry)
         record = {"rate": rate, "passes": self.tensor.meter.passes - before}

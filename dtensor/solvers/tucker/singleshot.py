@@ -13,7 +13,7 @@ from dtensor.blocked.slices import Slices, slabs, widest_choice
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, energy, gram_matrices, project, without
 from dtensor.solvers.copies import first_copy
-from dtensor.solvers.driver import Solver, State, iterate, scored
+from dtensor.solvers.driver import Solver, State, iterate, relative_fall, scored
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tucker.blocks import (
     Block,
@@ -289,7 +289,7 @@ class Inexact(Exact):
         error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
         last, change = state.carry.get("last", state.error), math.inf
         if turn == self.epoch - 1:  # only whole epochs have seen the same slices
-            last, change = error, off_plateau(1 - error / last, error) if last else 0.0
+            last, change = error, off_plateau(relative_fall(last, error), error)
         return State(
             orthonormalized(model, self.problem.nonnegative),
             error,
