@@ -8,15 +8,14 @@ if TYPE_CHECKING:
     from dtensor import synthetic as synthetic
     from dtensor.analysis import plot as plot
     from dtensor.analysis.diagnostics import factor_match_score as factor_match_score
-    from dtensor.api import DegeneracyWarning as DegeneracyWarning
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
     from dtensor.checkpoints import CheckpointWarning as CheckpointWarning
+    from dtensor.formats.report import Report as Report
+    from dtensor.formats.units import Preprocessing as Preprocessing
     from dtensor.io import from_frame as from_frame
     from dtensor.io import open as open
     from dtensor.models import CPModel as CPModel
-    from dtensor.models import Preprocessing as Preprocessing
-    from dtensor.models import Report as Report
     from dtensor.models import TuckerModel as TuckerModel
     from dtensor.models import load as load
     from dtensor.objectives.constraints import Constraint as Constraint
@@ -24,9 +23,10 @@ if TYPE_CHECKING:
     from dtensor.online import OnlineTucker as OnlineTucker
     from dtensor.planning import Plan as Plan
     from dtensor.planning import plan as plan
-    from dtensor.run.fitting import ConvergenceWarning as ConvergenceWarning
-    from dtensor.run.fitting import OverfitWarning as OverfitWarning
-    from dtensor.run.fitting import UnobservedWarning as UnobservedWarning
+    from dtensor.run.cautions import ConvergenceWarning as ConvergenceWarning
+    from dtensor.run.cautions import DegeneracyWarning as DegeneracyWarning
+    from dtensor.run.cautions import OverfitWarning as OverfitWarning
+    from dtensor.run.cautions import UnobservedWarning as UnobservedWarning
     from dtensor.run.interrupts import Interrupted as Interrupted
     from dtensor.selection import RankSelection as RankSelection
     from dtensor.selection import select_rank as select_rank
@@ -36,38 +36,33 @@ if TYPE_CHECKING:
     from dtensor.solvers.tucker.singleshot import Singleshot as Singleshot
 
 # Names load on first use, so that `dtensor --help` does not wait for Dask.
-_HOMES = {
-    "CPModel": "models",
-    "Constraint": "objectives.constraints",
-    "Loss": "objectives.losses",
-    "Method": "solvers.methods",
-    "OverfitWarning": "run.fitting",
-    "CheckpointWarning": "checkpoints",
-    "ConvergenceWarning": "run.fitting",
-    "DegeneracyWarning": "api",
-    "Interrupted": "run.interrupts",
-    "MWU": "solvers.cp.mwu",
-    "OnlineTucker": "online",
-    "Plan": "planning",
-    "Preprocessing": "models",
-    "RankSelection": "selection",
-    "Report": "models",
-    "Singleshot": "solvers.tucker.singleshot",
-    "SketchedALS": "solvers.cp.sketched",
-    "TuckerModel": "models",
-    "UnobservedWarning": "run.fitting",
-    "clusters": "clusters",
-    "cp": "api",
-    "factor_match_score": "analysis.diagnostics",
-    "from_frame": "io",
-    "load": "models",
-    "open": "io",
-    "plan": "planning",
-    "plot": "analysis.plot",
-    "select_rank": "selection",
-    "synthetic": "synthetic",
-    "tucker": "api",
+_MODULES = {"clusters": "clusters", "plot": "analysis.plot", "synthetic": "synthetic"}
+_NAMES = {
+    "analysis.diagnostics": ["factor_match_score"],
+    "api": ["cp", "tucker"],
+    "checkpoints": ["CheckpointWarning"],
+    "formats.report": ["Report"],
+    "formats.units": ["Preprocessing"],
+    "io": ["from_frame", "open"],
+    "models": ["CPModel", "TuckerModel", "load"],
+    "objectives.constraints": ["Constraint"],
+    "objectives.losses": ["Loss"],
+    "online": ["OnlineTucker"],
+    "planning": ["Plan", "plan"],
+    "run.cautions": [
+        "ConvergenceWarning",
+        "DegeneracyWarning",
+        "OverfitWarning",
+        "UnobservedWarning",
+    ],
+    "run.interrupts": ["Interrupted"],
+    "selection": ["RankSelection", "select_rank"],
+    "solvers.cp.mwu": ["MWU"],
+    "solvers.cp.sketched": ["SketchedALS"],
+    "solvers.methods": ["Method"],
+    "solvers.tucker.singleshot": ["Singleshot"],
 }
+_HOMES = _MODULES | {name: home for home, names in _NAMES.items() for name in names}
 __all__ = [name for name in _HOMES if name != "open"]  # `import *` must not hide the builtin
 
 
@@ -77,7 +72,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dtensor' has no attribute {name!r}")
     home = import_module(f"dtensor.{_HOMES[name]}")
-    return home if name in ("clusters", "plot", "synthetic") else getattr(home, name)
+    return home if name in _MODULES else getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -1,45 +1,44 @@
 """The two main calls: check the options, wrap the input, pick a solver."""
 
-import os
-import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
+from numpy.typing import ArrayLike
 
 from dtensor import options
 from dtensor.models import CPModel, TuckerModel
 from dtensor.objectives.constraints import Constraint
 from dtensor.objectives.losses import Loss
-from dtensor.run.fitting import ConvergenceWarning, Fit
+from dtensor.options import Location, Modes, Rank, Seed, TensorLike
+from dtensor.run.fitting import Fit
 from dtensor.run.problems import cp_problem, tucker_problem
-from dtensor.solvers.cp.degeneracy import cancelling
+from dtensor.run.sweeps import Sweeps
+from dtensor.solvers.methods import Method
 
-
-class DegeneracyWarning(UserWarning):
-    """CP components have grown large and cancel each other."""
+TuckerMethod = Literal["auto", "hosvd", "hooi", "one-pass", "singleshot", "singleshot-inexact"]
+CpMethod = Literal["auto", "als", "sketched", "mwu"]
 
 
 def tucker(
-    x: Any,
-    rank: Any = None,
+    x: TensorLike,
+    rank: Rank | None = None,
     *,
     max_error: float | None = None,
-    method: Any = "auto",
+    method: TuckerMethod | Method = "auto",
     loss: str | Loss = "squared",
-    nonnegative: Any = False,
+    nonnegative: Modes = False,
     ridge: float | None = None,
-    center: Any = None,
-    scale: Any = None,
+    center: Modes = None,
+    scale: Modes = None,
     init: Any = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
     max_passes: float | None = None,
     memory: int | str | None = None,
-    seed: int | np.random.Generator | None = 0,
+    seed: Seed = 0,
     progress: bool | None = None,
     callback: Callable[[TuckerModel], Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
 ) -> TuckerModel:
     """Fit a Tucker model: a small core, times one orthonormal factor per mode.
 
@@ -103,35 +102,32 @@ def tucker(
     )
     fit = Fit(x, "tucker", method, controls)
     problem = tucker_problem(fit, rank, max_error, init, nonnegative, ridge, loss)
-    model = fit.run(problem)
-    if problem.max_error is not None:
-        _check_bound_met(model, problem.max_error)
-    return model
+    return Sweeps(fit, problem, TuckerModel).run()
 
 
 def cp(
-    x: Any,
+    x: TensorLike,
     rank: int,
     *,
-    method: Any = "auto",
+    method: CpMethod | Method = "auto",
     loss: str | Loss = "squared",
-    nonnegative: Any = False,
+    nonnegative: Modes = False,
     ridge: float | None = None,
     l1: float | Mapping[Any, float] = 0.0,
-    fixed: Any = None,
+    fixed: Mapping[Any, ArrayLike] | Modes = None,
     constraints: Mapping[Any, str | Constraint] | None = None,
     starts: int | None = None,
-    center: Any = None,
-    scale: Any = None,
+    center: Modes = None,
+    scale: Modes = None,
     init: Any = None,
     tol: float | None = None,
     max_sweeps: int | None = None,
     max_passes: float | None = None,
     memory: int | str | None = None,
-    seed: int | np.random.Generator | None = 0,
+    seed: Seed = 0,
     progress: bool | None = None,
     callback: Callable[[CPModel], Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
 ) -> CPModel:
     """Fit a CP model: a weighted sum of `rank` outer products.
 
@@ -169,25 +165,4 @@ def cp(
     )
     fit = Fit(x, "cp", method, controls)
     problem = cp_problem(fit, rank, starts, init, nonnegative, ridge, l1, fixed, constraints, loss)
-    model = fit.run(problem)
-    if components := cancelling(model.form):
-        warnings.warn(
-            f"Components {components} have grown large and cancel each other, so they have no "
-            "meaning one by one. The model as a whole is valid. Try a lower rank.",
-            DegeneracyWarning,
-            stacklevel=2,
-        )
-    return model
-
-
-def _check_bound_met(model: TuckerModel, max_error: float) -> None:
-    assert model.report is not None
-    reached = model.report.error_estimate if model.error is None else model.error
-    if reached is not None and reached > max_error:
-        reason = model.report.stop_reason
-        message = (
-            f"The fit stopped ({reason}) at error {reached:.3g}, above max_error={max_error:g}."
-        )
-        if reason != "callback":
-            raise ValueError(f"{message} Raise that limit, or max_error.")
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return Sweeps(fit, problem, CPModel).run()

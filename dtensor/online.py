@@ -1,24 +1,25 @@
 """A Tucker model of a tensor that grows."""
 
 import math
-import os
-import time
 from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from dtensor import options
-from dtensor.analysis.refit import on_complete_data
-from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, serial_blas
+from dtensor.formats.canonical import from_form
 from dtensor.formats.labels import Labels
 from dtensor.formats.matching import aligned, joined
-from dtensor.io import opened
+from dtensor.formats.report import Report
 from dtensor.kernels.forms import Tucker
-from dtensor.models import Report, TuckerModel, from_form, labels_of
-from dtensor.models.storage import pack, unpack
+from dtensor.models import TuckerModel
+from dtensor.models.loading import unpack
+from dtensor.models.saving import pack
+from dtensor.options import Location, Modes, Rank, Seed, TensorLike
+from dtensor.run.job import Job, on_complete_data
 from dtensor.run.progress import watching
 from dtensor.solvers.driver import iterate
 from dtensor.solvers.problem import TuckerProblem
@@ -83,23 +84,20 @@ class OnlineTucker:
 
     def __init__(
         self,
-        rank: Any,
+        rank: Rank,
         *,
-        method: Any = "auto",
-        nonnegative: Any = False,
+        method: Literal["auto", "singleshot"] | Singleshot = "auto",
+        nonnegative: Modes = False,
         spare: int | None = None,
         tol: float = 3e-3,
         memory: int | str | None = None,
-        seed: int | np.random.Generator | None = 0,
+        seed: Seed = 0,
         progress: bool | None = None,
     ) -> None:
         if not isinstance(method, Singleshot):
             options.choice(method, "method", ("auto", "singleshot"))
-        self._settings = (
-            {"auto": None, "singleshot": Singleshot()}[method]
-            if isinstance(method, str)
-            else method
-        )
+        named = Singleshot() if method == "singleshot" else None
+        self._settings = method if isinstance(method, Singleshot) else named
         if self._settings is not None and self._settings.fraction < 1:
             raise ValueError("A stream reads all of each new block, so fraction must be 1.")
         _check_rank(rank)
@@ -127,7 +125,7 @@ class OnlineTucker:
                 self._model = self._fit_model()
         return self._model
 
-    def partial_fit(self, block: Any, mode: Hashable = 0) -> Self:
+    def partial_fit(self, block: TensorLike, mode: Hashable = 0) -> Self:
         """Add the first block, or new slices at the end of `mode`.
 
         Parameters
@@ -143,18 +141,16 @@ class OnlineTucker:
         ValueError
             For a wrong shape, other labels, NaN or infinity. The stream is left as it was.
         """
-        began, past = time.perf_counter(), self._past
-        block = opened(block)
+        past = self._past
         if past and past.labels:
             block = aligned(block, past.labels, _axis(mode, len(past.ranks), past.labels))
-        tensor, labels = as_blocked(block, self._memory), labels_of(block)
-        tensor.name = "online_tucker"
+        job = Job(block, "online_tucker", self._memory)
+        tensor, labels, past = job.tensor, job.labels, past or self._nothing(job)
         tensor.allow_single()
-        if past is None:
-            past = self._nothing(tensor, labels)
         axis = _axis(mode, len(past.ranks), past.labels or labels)
         if past.blocks:
-            _check_shape(past.form.shape, tensor.shape, axis)
+            what = f"To extend mode {axis} of a stream of shape {self.shape}, the block"
+            job.require_slices(past.form.shape, axis, what)
             labels = joined(past.labels, labels, axis)
 
         with watching(tensor.meter, "online", self._progress, quick=True):
@@ -173,19 +169,19 @@ class OnlineTucker:
             single=bool(past.single and tensor.dtype == np.float32),
             blocks=past.blocks + 1,
             read=past.read + tensor.meter.passes * tensor.size,
-            seconds=past.seconds + time.perf_counter() - began,
+            seconds=past.seconds + job.seconds,
         )
         return self
 
     def save(
         self,
-        path: str | os.PathLike[str],
+        path: Location,
         overwrite: bool = False,
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Write the stream for `OnlineTucker.load`. Arguments and safety are as in `Model.save`."""
-        from dtensor.storage import bundle, folder
+        from dtensor.storage import bundle
 
         past = self._begun()
         arrays, metadata = pack(TuckerModel(*past.form, labels=past.labels))
@@ -195,21 +191,20 @@ class OnlineTucker:
             "options": {k: getattr(self, f"_{k}") for k in ("spare", "tol", "memory", "seed")},
         }
         metadata["stream"] = encode(fields, arrays)
-        target = folder.Folder(path, storage_options)
-        bundle.write(target, KIND, arrays, metadata, overwrite=overwrite)
+        bundle.write(
+            bundle.Folder(path, storage_options), KIND, arrays, metadata, overwrite=overwrite
+        )
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-    ) -> Self:
+    def load(cls, path: Location, *, storage_options: Mapping[str, Any] | None = None) -> Self:
         """Read a saved stream. It carries on exactly as if it had never been saved."""
-        from dtensor.storage import bundle, folder
+        from dtensor.storage import bundle
 
-        arrays, metadata = bundle.read(folder.Folder(path, storage_options), KIND)
+        arrays, metadata = bundle.read(bundle.Folder(path, storage_options), KIND)
         kept, fields = unpack(arrays, metadata), decode(metadata["stream"], arrays)
         assert isinstance(kept, TuckerModel)
         past = _Past(kept.form, kept.labels, **fields["past"])
-        method = Singleshot(**fields["singleshot"]) if fields["singleshot"] else "auto"
+        method: Any = Singleshot(**fields["singleshot"]) if fields["singleshot"] else "auto"
         stream = cls(past.ranks, method=method, nonnegative=past.nonnegative, **fields["options"])
         stream._past = past
         return stream
@@ -219,17 +214,17 @@ class OnlineTucker:
             raise ValueError("The stream has no data yet. Call partial_fit first.")
         return self._past
 
-    def _nothing(self, tensor: BlockedTensor, labels: Labels | None) -> _Past:
+    def _nothing(self, job: Job) -> _Past:
         """The past before the first block, which tells what the options mean."""
-        dims = labels.dims if labels else None
-        ranks = options.tucker_ranks(self._rank, [np.iinfo(np.int64).max] * tensor.ndim, dims)
+        tensor = job.tensor
+        ranks = options.tucker_ranks(self._rank, [np.iinfo(np.int64).max] * tensor.ndim, job.dims)
         if self._settings is not None and capped(ranks, tensor.shape) != ranks:
             raise ValueError(
                 f'With method="singleshot" the first block, of shape {tensor.shape}, must be at '
                 f'least as large as the rank, {tuple(ranks)}. Method "auto" can start from less.'
             )
-        nonnegative = options.modes(self._nonnegative, "nonnegative", tensor.ndim, dims)
-        return _Past(Tucker(np.empty(()), []), labels, ranks, nonnegative)
+        nonnegative = job.modes(self._nonnegative, "nonnegative")
+        return _Past(Tucker(np.empty(()), []), job.labels, ranks, nonnegative)
 
     def _update(self, past: _Past, tensor: BlockedTensor, mode: int) -> tuple[Tucker, float]:
         """The next form, and its distance to the block joined to the last form."""
@@ -268,17 +263,15 @@ class OnlineTucker:
             seconds=past.seconds,
             error_estimate=estimate,
         )
-        model = from_form(
+        return from_form(
+            TuckerModel,
             form.times(norm),
             dtype=np.float32 if past.single else np.float64,
-            error=None,
             report=report,
             labels=past.labels,
             orthonormal=not past.nonnegative,
             nonnegative=past.nonnegative,
         )
-        assert isinstance(model, TuckerModel)
-        return model
 
 
 def _check_rank(rank: Any) -> None:
@@ -291,14 +284,4 @@ def _check_rank(rank: Any) -> None:
 def _axis(mode: Hashable, order: int, labels: Labels | None) -> int:
     if isinstance(mode, bool) or not isinstance(mode, int | np.integer | str):
         raise TypeError(f"mode must be one mode's number or name, not {mode!r}.")
-    return options.modes(mode, "mode", order, labels.dims if labels else None)[0]
-
-
-def _check_shape(shape: tuple[int, ...], block: tuple[int, ...], mode: int) -> None:
-    others = [n for m, n in enumerate(shape) if m != mode]
-    if len(block) != len(shape) or [n for m, n in enumerate(block) if m != mode] != others:
-        needed = ", ".join("any" if m == mode else str(n) for m, n in enumerate(shape))
-        raise ValueError(
-            f"The block has shape {block}, but to extend mode {mode} of a stream of shape {shape} "
-            f"it needs ({needed})."
-        )
+    return options.mode(mode, "mode", order, labels.dims if labels else None)

@@ -8,17 +8,20 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dtensor import options
+from dtensor.analysis import plot
 from dtensor.analysis.diagnostics import Verdict, factor_match_score, judge
 from dtensor.analysis.trials import trials
-from dtensor.blocked import BlockedTensor, as_blocked, coverage, serial_blas
+from dtensor.blocked import BlockedTensor, coverage, serial_blas
 from dtensor.blocked.holdout import Holdout
 from dtensor.blocked.totals import Tile, totals
-from dtensor.io import opened
+from dtensor.formats.canonical import from_form
 from dtensor.kernels.products import Array
-from dtensor.models import from_form, labels_of
+from dtensor.models import CPModel
 from dtensor.models.summary import table
 from dtensor.objectives.constraints import NonNegative
 from dtensor.objectives.penalties import Penalties
+from dtensor.options import Modes, Seed, TensorLike
+from dtensor.run.job import Job
 from dtensor.run.preprocessing import prepare
 from dtensor.run.progress import interactive
 from dtensor.solvers.problem import CpProblem
@@ -61,15 +64,13 @@ class RankSelection:
     held_out_error: Array
     core_consistency: Array
     agreement: Array
-    models: Mapping[int, Any] = field(default_factory=dict)
+    models: Mapping[int, CPModel] = field(default_factory=dict)
     held_out: tuple[Array, ...] = ()
     passes: float = 0.0
 
     def plot(self) -> Any:
         """Draw the four measures against the rank, and return the axes."""
-        from dtensor.analysis.plot import selection
-
-        return selection(self)
+        return plot.selection(self)
 
     def _rows(self) -> list[tuple[str, ...]]:
         columns = self.error, self.held_out_error, self.core_consistency, self.agreement
@@ -95,16 +96,16 @@ class RankSelection:
 
 
 def select_rank(
-    x: Any,
+    x: TensorLike,
     ranks: int | Iterable[int],
     *,
-    nonnegative: Any = False,
-    center: Any = None,
-    scale: Any = None,
+    nonnegative: Modes = False,
+    center: Modes = None,
+    scale: Modes = None,
     starts: int = 5,
     holdout: float | None = None,
     memory: int | str | None = None,
-    seed: int | np.random.Generator | None = 0,
+    seed: Seed = 0,
     progress: bool | None = None,
 ) -> RankSelection:
     """Fit CP models of several ranks, judge each, and suggest one.
@@ -140,14 +141,9 @@ def select_rank(
     starts, seed = options.integer(starts, "starts", 2), options.seed(seed)
     if holdout is not None and not 0 < options.number(holdout, "holdout") <= 0.5:
         raise ValueError(f"holdout must be above 0 and at most 0.5, not {holdout}.")
-    x = opened(x)
-    labels, budget = labels_of(x), options.memory_bytes(memory)
-    tensor = as_blocked(x, budget)
-    meter, dtype, tensor.name = tensor.meter, tensor.dtype, "select_rank"
-    positive, center, scale = (
-        options.modes(value, name, tensor.ndim, labels.dims if labels else None)
-        for name, value in {"nonnegative": nonnegative, "center": center, "scale": scale}.items()
-    )
+    job = Job(x, "select_rank", memory)
+    tensor, meter, positive = job.tensor, job.tensor.meter, job.modes(nonnegative, "nonnegative")
+    center, scale = job.modes(center, "center"), job.modes(scale, "scale")
     kept = (sum(ranks) + starts * ranks[-1]) * sum(tensor.shape)
     tensor.budget.require(8 * kept, "models of these ranks")
     held = Holdout(tensor, holdout, seed)
@@ -162,7 +158,7 @@ def select_rank(
     with serial_blas(), bar:
         small = not tensor.is_sparse and tensor.is_small
         if small:
-            tensor = as_blocked(_loaded(tensor), budget)
+            tensor = Job(_loaded(tensor), memory=memory).tensor
         units = prepare(held.hidden(tensor), center, scale).preprocessing
         if center or scale:
             tensor = units.apply(tensor)
@@ -181,11 +177,11 @@ def select_rank(
 
     models = {
         rank: from_form(
+            CPModel,
             form,
-            dtype=dtype,
+            dtype=job.tensor.dtype,
             error=None if center or scale else error,
-            report=None,
-            labels=labels,
+            labels=job.labels,
             preprocessing=units,
             unobserved=masks,
             nonnegative=positive,

@@ -1,7 +1,6 @@
 """Lazy test tensors of any size, with known factors."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,7 +29,7 @@ def tucker(
     *,
     noise: float = 0.0,
     heteroscedastic: float = 0.0,
-    seed: int = 0,
+    seed: options.Seed = 0,
     chunks: Any = "auto",
     dtype: DTypeLike = np.float64,
 ) -> tuple[da.Array, Tucker]:
@@ -46,7 +45,7 @@ def tucker(
         The norm of added Gaussian noise over the signal's norm, in expectation.
     heteroscedastic : float
         Each noisy entry is then multiplied by 1 + heteroscedastic * N(0, 1).
-    seed : int
+    seed : int, numpy.random.Generator or None
         The signal depends on the seed alone, the noise on the seed and the chunks.
     chunks
         As for `dask.array`. "auto" aims at 16 MiB.
@@ -65,7 +64,7 @@ def tucker(
     >>> x.shape, core.shape
     ((300, 200, 100), (5, 4, 3))
     """
-    shape = _checked_shape(shape)
+    shape, seed = _checked_shape(shape), options.seed(seed)
     ranks = [r or n for r, n in zip(options.tucker_ranks(rank, shape, None), shape)]
     core = _generator(seed, _CORE).standard_normal(ranks)
     core *= math.sqrt(math.prod(shape)) / np.linalg.norm(core)
@@ -85,7 +84,7 @@ def cp(
     heteroscedastic: float = 0.0,
     collinearity: float | None = None,
     bumps: float | None = None,
-    seed: int = 0,
+    seed: options.Seed = 0,
     chunks: Any = "auto",
     dtype: DTypeLike = np.float64,
 ) -> tuple[da.Array, Kruskal]:
@@ -116,7 +115,7 @@ def cp(
     >>> round(float(factors[0][:, 0] @ factors[0][:, 1]), 6)
     0.9
     """
-    shape, rank = _checked_shape(shape), options.integer(rank, "rank")
+    shape, rank, seed = _checked_shape(shape), options.integer(rank, "rank"), options.seed(seed)
     cosines = None
     if collinearity is not None:
         if bumps is not None:
@@ -206,7 +205,7 @@ def _block(recipe: _Recipe, box: Box) -> Array:
 
 
 def _generator(seed: int, *key: int) -> np.random.Generator:
-    sequence = np.random.SeedSequence(operator.index(seed), spawn_key=key)
+    sequence = np.random.SeedSequence(seed, spawn_key=key)
     return np.random.Generator(np.random.SFC64(sequence))
 
 

@@ -98,7 +98,7 @@ def test_a_change_in_an_earlier_sample_is_refused(values, tmp_path):
     def fit(job):
         with store.Store(tmp_path / "c", tensor := as_blocked(job.x), {}):
             tensor.fibres(0, 50, np.random.default_rng(0))
-            return tensor.energy
+            return tensor.measure_energy()
 
     with pytest.raises(Walltime):
         fit(Job(values, 0.3))

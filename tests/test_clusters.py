@@ -76,7 +76,7 @@ def test_a_long_factor_is_sent_in_parts(client, monkeypatch):
     with warnings.catch_warnings(action="error"):  # the factor is 16 MB
         (product,) = blocked.mttkrp(factors, [(1,)])
         monkeypatch.undo()
-        distance = blocked.misfit(form).energy
+        distance = blocked.misfit(form).measure_energy()
     values = x.compute(scheduler="sync")
     assert max(rows) <= 60_000
     assert_allclose(product, np.einsum("ijk,ir,kr->jr", values, factors[0], factors[2]), atol=1e-7)

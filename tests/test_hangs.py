@@ -121,7 +121,7 @@ def test_a_wait_for_workers_is_logged(when, client, caplog):
     tensor = as_blocked(x, 2**17, Leaving() if when == "in mid-pass" else None)
     logging.getLogger("dtensor").addFilter(remedy)
     try:
-        assert within_a_minute(lambda: tensor.energy) == x.size
+        assert within_a_minute(lambda: tensor.measure_energy()) == x.size
     finally:
         logging.getLogger("dtensor").removeFilter(remedy)
     reason = "annotations" if when == "resources" else "has none"

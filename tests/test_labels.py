@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dtensor.models import CPModel, TuckerModel, labels_of, load
+from dtensor.formats.labels import labels_of
+from dtensor.models import CPModel, TuckerModel, load
 
 xr = pytest.importorskip("xarray")
 pd = pytest.importorskip("pandas")

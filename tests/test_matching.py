@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dtensor as dt
+from dtensor.formats.labels import labels_of
 from dtensor.formats.matching import matched_factor, matched_model
-from dtensor.models import labels_of
 
 xr, pd = pytest.importorskip("xarray"), pytest.importorskip("pandas")
 pytest.importorskip("cftime")

@@ -9,8 +9,9 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import peak_bytes
 
+from dtensor import CPModel, Report, TuckerModel
+from dtensor.formats.canonical import from_form
 from dtensor.kernels.forms import Kruskal, Tucker
-from dtensor.models import CPModel, Report, TuckerModel, from_form
 
 SHAPE = (6, 5, 4, 7)
 RANKS = {
@@ -41,7 +42,8 @@ def dense(model):
 
 
 def standard(form, dtype=np.float64, **options):
-    return from_form(form, dtype=dtype, error=None, report=None, labels=None, **options)
+    kind = CPModel if isinstance(form, Kruskal) else TuckerModel
+    return from_form(kind, form, dtype=dtype, **options)
 
 
 @pytest.fixture(params=RANKS)
@@ -273,7 +275,8 @@ def test_a_norm_beyond_float32_stays_finite():
 
 def test_models_import_nothing_heavy():
     code = (
-        "import sys, dtensor.models as m; m.labels_of([]); m.CPModel([1], [[[1]], [[1]]])[0];"
+        "import sys, dtensor.models as m; m.CPModel([1], [[[1]], [[1]]])[0];"
+        "from dtensor.formats.labels import labels_of; labels_of([]);"
         "assert not {'zarr', 'dask', 'xarray', 'fsspec'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -100,7 +100,7 @@ def test_a_large_shard_is_read_by_its_inner_chunks():
     x = zarr.create_array({}, data=values, chunks=(20, 20, 20), shards=(100, 100, 100))
     assert as_blocked(x).source.chunk_shape == (100, 100, 100)
     assert as_blocked(x, 2**22).source.chunk_shape == (20, 20, 20)
-    assert as_blocked(x, 2**22).energy == pytest.approx(np.sum(values**2))
+    assert as_blocked(x, 2**22).measure_energy() == pytest.approx(np.sum(values**2))
 
 
 def test_progress_shows_the_sweep_the_error_and_the_time_left(capsys, monkeypatch):

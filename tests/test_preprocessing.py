@@ -11,8 +11,8 @@ from oracles import Counted, dense, low_rank, random_chunks
 import dtensor as dt
 from dtensor.blocked import as_blocked, coverage
 from dtensor.cli import main
+from dtensor.formats.canonical import from_form
 from dtensor.kernels.forms import Kruskal, Tucker
-from dtensor.models import from_form
 from dtensor.run.preprocessing import prepare
 
 SHAPE = (9, 7, 6)
@@ -144,7 +144,14 @@ def dressed(request):
     masks = rng.random((1, 7, 6)) < 0.2, (np.arange(9) == 4).reshape(9, 1, 1)
     context = {"preprocessing": units, "unobserved": masks, "nonnegative": (2,)}
     model = from_form(
-        form, dtype="f8", error=0.5, report=None, labels=None, orthonormal=False, **context
+        dt.CPModel if isinstance(form, Kruskal) else dt.TuckerModel,
+        form,
+        dtype="f8",
+        error=0.5,
+        report=None,
+        labels=None,
+        orthonormal=False,
+        **context,
     )
     full = dense(form) * units.scale + units.offset
     return model, full, np.where(masks[0] | masks[1], np.nan, full)

@@ -13,7 +13,7 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from dtensor.models import CPModel, Report, TuckerModel, load
+from dtensor import CPModel, Report, TuckerModel, load
 from dtensor.storage import bundle
 from dtensor.storage.folder import Folder
 

@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.holdout import Holdout, held_in
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
 from dtensor.formats import misfit, peers
-from dtensor.formats.matching import aligned, labels_of_model, matched_model
+from dtensor.formats.canonical import unit_columns
+from dtensor.formats.factored import Factored, as_kruskal
+from dtensor.formats.matching import labels_of_model, matched_model
 from dtensor.formats.units import hide
-from dtensor.kernels import cells
+from dtensor.kernels import cells, matching
 from dtensor.kernels.dense import DenseBlock
-from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.forms import Kruskal, Tucker, in_double
 from dtensor.kernels.products import Array, Box, energy
 from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries, SparseBlock
-from dtensor.models import CPModel, Model, TuckerModel, labels_of
-from dtensor.models.canonical import unit_columns
+from dtensor.run.job import Job
 
 _LARGEST_CORE = 2**20  # entries; each tile returns one
 
@@ -54,51 +54,51 @@ def factor_match_score(
     >>> factor_match_score(a, b), factor_match_score(a, b, weights=False)
     (0.75, 1.0)
     """
-    if isinstance(first, TuckerModel) or isinstance(second, TuckerModel):
+    if any(isinstance(getattr(model, "form", None), Tucker) for model in (first, second)):
         raise TypeError("The match score compares CP models; Tucker factors are not unique.")
     a, b = _standard(first), _standard(matched_model(second, labels_of_model(first), whole=True))
     if a.shape != b.shape:
         raise ValueError(f"The models have different shapes: {a.shape} and {b.shape}.")
-    scores = np.abs(np.prod([f.T @ g for f, g in zip(a.factors, b.factors)], axis=0))
-    if weights:
-        larger = np.maximum.outer(a.weights, b.weights)
-        smaller = np.minimum.outer(a.weights, b.weights)
-        scores *= np.divide(smaller, larger, out=np.ones_like(scores), where=larger > 0)
-    matching = linear_sum_assignment(scores, maximize=True)
-    score = min(float(scores[matching].mean()), 1.0)
-    return (score, matching) if return_matching else score
+    scores = matching.scores(a, b, weights)
+    pairs = matching.best_pairs(scores)
+    score = min(float(scores[pairs].mean()), 1.0)
+    return (score, pairs) if return_matching else score
 
 
 def _standard(model: Any) -> Kruskal:
     """With unit columns and weights of no sign, in the order given."""
-    weights, factors = misfit.in_double(CPModel(*peers.weighted(peers.unwrap(model))).form)
+    weights, factors = in_double(as_kruskal(*peers.as_pair(getattr(model, "form", model))))
     columns, norms = zip(*map(unit_columns, factors))
     return Kruskal(np.abs(weights) * np.prod(norms, axis=0), [c.T for c in columns])
 
 
-def slice_errors(model: Model, x: Any, modes: Sequence[int], relative: bool) -> list[Any]:
+def score(model: Factored, x: Any) -> float:
+    """See `Model.score`."""
+    tensor = Job.against(model, x).tensor
+    if model.preprocessing is None and not model.unobserved:
+        return tensor.measure(model.form)
+    return misfit.error_and_norm(model, tensor)[0]
+
+
+def slice_errors(model: Factored, x: Any, modes: Sequence[int], relative: bool) -> list[Any]:
     """See `Model.slice_errors`."""
-    x = aligned(x, model.labels)
-    labels = labels_of(x) or model.labels
-    keeps = [(mode,) for mode in modes]
-    distances, energies, unit = misfit.squared_errors(model, model._blocked(x), keeps)
-    results = []
-    for mode, distance, size in zip(modes, distances, energies):
-        errors = misfit.relative(distance, size) if relative else np.sqrt(distance) / unit
-        results.append(
-            errors.ravel() if labels is None else labels.label_rows(errors.ravel(), mode)
-        )
-    return results
+    job = Job.against(model, x)
+    distances, energies, unit = misfit.squared_errors(model, job.tensor, [(m,) for m in modes])
+    errors = (
+        (misfit.relative(distance, size) if relative else np.sqrt(distance) / unit).ravel()
+        for distance, size in zip(distances, energies)
+    )
+    return list(map(job.labels.label_rows, errors, modes) if job.labels else errors)
 
 
-def core_consistency(model: CPModel, x: Any) -> float:
+def core_consistency(model: Factored, x: Any) -> float:
     """See `CPModel.core_consistency`."""
-    tensor = hide(model._blocked(x), model.unobserved)
+    tensor = hide(Job.against(model, x).tensor, model.unobserved)
     if model.preprocessing is not None:
         tensor = model.preprocessing.apply(tensor)
     if model.rank ** (order := len(_varying(model.shape))) > _LARGEST_CORE:
         raise ValueError(f"The core would have {model.rank}^{order} entries: too many.")
-    return float(judge(tensor, [misfit.in_double(model.form)]).consistency[0])
+    return float(judge(tensor, [in_double(model.form)]).consistency[0])
 
 
 def _varying(shape: Sequence[int]) -> list[int]:

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from dtensor.formats.factored import Factored
 from dtensor.io.extras import require
-from dtensor.models import CPModel, Model, TuckerModel
-
-if TYPE_CHECKING:
-    from dtensor.selection import RankSelection
+from dtensor.kernels.forms import Kruskal
 
 __all__ = ["convergence", "factors", "mwu_weights", "spectra"]
 
@@ -22,7 +20,7 @@ _VERBATIM = {"parse_math": False}  # a label's dollar signs are not mathematics
 
 
 def factors(
-    model: Model,
+    model: Factored,
     modes: Iterable[Hashable] | None = None,
     components: int | Iterable[int] | None = None,
     axes: Any = None,
@@ -43,7 +41,7 @@ def factors(
     if whole := [mode for mode in numbers if model.factors[mode] is None]:
         raise ValueError(f"Mode {whole[0]} is uncompressed, so it has no factor.")
     if components is None:
-        components = _COLOURS if isinstance(model, CPModel) else _TUCKER_COLUMNS
+        components = _COLOURS if isinstance(model.form, Kruskal) else _TUCKER_COLUMNS
     wanted = list(components if isinstance(components, Iterable) else range(components))
     panels, lines = _panels(len(numbers), axes), {}
     for ax, mode in zip(panels, numbers):
@@ -68,7 +66,7 @@ def factors(
     return panels
 
 
-def convergence(*models: Model, ax: Any = None) -> Any:
+def convergence(*models: Factored, ax: Any = None) -> Any:
     """The relative error after each sweep, with a line for each model.
 
     Parameters
@@ -91,7 +89,7 @@ def convergence(*models: Model, ax: Any = None) -> Any:
     return ax
 
 
-def mwu_weights(model: Model, ax: Any = None) -> Any:
+def mwu_weights(model: Factored, ax: Any = None) -> Any:
     """How CPD-MWU's weight was shared among the sketching rates at each sweep.
 
     Parameters
@@ -122,7 +120,7 @@ def mwu_weights(model: Model, ax: Any = None) -> Any:
     return ax
 
 
-def spectra(model: TuckerModel, ax: Any = None) -> Any:
+def spectra(model: Factored, ax: Any = None) -> Any:
     """Each mode's singular values. A mode's rank belongs where its curve levels off.
 
     Parameters
@@ -130,7 +128,7 @@ def spectra(model: TuckerModel, ax: Any = None) -> Any:
     model : TuckerModel
     ax : matplotlib Axes, optional
     """
-    if not isinstance(model, TuckerModel):
+    if not hasattr(model, "spectra"):
         raise TypeError("Spectra belong to Tucker models. For CP, see select_rank.")
     (ax,) = _panels(1, ax)
     for mode, values in enumerate(model.spectra()):
@@ -142,8 +140,8 @@ def spectra(model: TuckerModel, ax: Any = None) -> Any:
     return ax
 
 
-def selection(found: "RankSelection") -> Any:
-    """See `RankSelection.plot`."""
+def selection(found: Any) -> Any:
+    """The measures of a `RankSelection` against the rank."""
     errors, consistency, agreement = panels = _panels(3, None)
     errors.plot(found.ranks, found.error, "o-", label="all entries")
     errors.plot(found.ranks, found.held_out_error, "s--", markersize=4, label="held out")
@@ -196,11 +194,11 @@ def _errors_along_y(ax: Any, label: str) -> None:
     ax.set_ylabel(label)
 
 
-def _name(model: Model, mode: int) -> str:
+def _name(model: Factored, mode: int) -> str:
     return f"mode {mode}" if model.labels is None else str(model.labels.dims[mode])
 
 
-def _abscissa(ax: Any, model: Model, mode: int) -> tuple[Any, bool]:
+def _abscissa(ax: Any, model: Factored, mode: int) -> tuple[Any, bool]:
     """Label the x axis. Returns each index's place on it, and whether neighbours are related."""
     positions, name = np.arange(model.shape[mode]), _name(model, mode)
     index = model.labels.index(mode) if model.labels else None

@@ -1,43 +1,26 @@
-"""Fitting part of a model to new data, outside the loop of sweeps."""
+"""The best Tucker core for given factors and new data."""
 
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, serial_blas
-from dtensor.formats.matching import aligned
-from dtensor.kernels.forms import Tucker
-from dtensor.kernels.reading import GapFound
-from dtensor.models import Report, TuckerModel, labels_of
+from dtensor.analysis.diagnostics import score
+from dtensor.formats.factored import M
+from dtensor.formats.report import Report
+from dtensor.kernels.forms import Tucker, in_double
+from dtensor.run.job import Job, on_complete_data
 from dtensor.solvers.driver import State, assess
 from dtensor.solvers.tucker.nonnegative import best_core
 
-T = TypeVar("T")
 
-
-def on_complete_data(tensor: BlockedTensor, job: Callable[[], T], name: str) -> T:
-    """Run a job that reads `tensor` and cannot handle gaps; again, if a read rescales it."""
-    if tensor.has_gaps:
-        raise ValueError(f"{name} needs complete data, but the tensor has missing entries.")
-
-    def refuse(gap: GapFound) -> None:
-        raise ValueError(f"{name} needs complete data. {gap}") from None
-
-    with serial_blas():
-        return tensor.attempt(job, refuse)
-
-
-def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:
+def refit_core(model: M, x: Any, nonnegative: bool) -> M:
     """See `TuckerModel.refit_core`."""
     if not isinstance(nonnegative, bool | np.bool_):
         raise TypeError(f"nonnegative must be True or False, not {nonnegative!r}.")
-    began, x = time.perf_counter(), aligned(x, model.labels)
-    tensor = model._blocked(x)
+    job = Job.against(model, x)
+    tensor, factors = job.tensor, in_double(model.form).factors
     if model.preprocessing is not None:
         tensor = model.preprocessing.apply(tensor)
-    factors = [None if f is None else f.astype(np.float64) for f in model.factors]
 
     def solve() -> State:
         core, explained = best_core(tensor, factors, nonnegative)
@@ -49,18 +32,17 @@ def refit_core(model: TuckerModel, x: Any, nonnegative: bool) -> TuckerModel:
     dtype = np.float32 if single and np.abs(core).max() < np.finfo(np.float32).max else np.float64
     # Listing every mode would say that the core is non-negative too.
     signed_core = len(model.nonnegative) == model.ndim and core.min() < 0
-    refitted = TuckerModel(
-        core.astype(dtype),
-        [None if f is None else f.astype(dtype) for f in factors],
+    arrays: Any = core.astype(dtype), [None if f is None else f.astype(dtype) for f in factors]
+    refitted = type(model)(
+        *arrays,
         error=state.error,
-        labels=labels_of(x) or model.labels,
+        labels=job.labels,
         preprocessing=model.preprocessing,
         unobserved=model.unobserved,
         nonnegative=() if signed_core else model.nonnegative,
     )
     passes = tensor.meter.passes
     if model.preprocessing is not None or model.unobserved:  # errors are in the data's own units
-        refitted.error, passes = refitted.score(x), passes + 1
-    seconds = time.perf_counter() - began
-    refitted.report = Report("refit-core", "converged", (state.error,), passes, seconds)
+        refitted.error, passes = score(refitted, x), passes + 1
+    refitted.report = Report("refit-core", "converged", (state.error,), passes, job.seconds)
     return refitted

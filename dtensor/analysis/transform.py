@@ -5,31 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, as_blocked, serial_blas
+from dtensor.blocked import BlockedTensor, serial_blas
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
-from dtensor.formats.indexing import take
+from dtensor.formats.factored import Factored
 from dtensor.formats.labels import is_labelled
 from dtensor.formats.matching import in_mode_order, matching_rows
-from dtensor.formats.misfit import in_double
-from dtensor.formats.units import hide
+from dtensor.formats.units import Preprocessing, hide
 from dtensor.io import as_array, as_dask, opened
-from dtensor.kernels.forms import Form, Tucker
+from dtensor.kernels.forms import Form, Tucker, in_double, take
 from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
 from dtensor.kernels.rows import solve_rows
-from dtensor.models import Model, Preprocessing, labels_of
+from dtensor.run.job import Job
 from dtensor.run.preprocessing import prepare
 
 
-def transform(model: Model, new: Any, mode: int) -> Any:
+def transform(model: Factored, new: Any, mode: int) -> Any:
     """See `Model.transform`."""
-    new = in_mode_order(_with_mode(model, opened(new), mode), model.labels)
-    tensor = as_blocked(new)
-    rows = _matching_rows(model, new, tensor, mode)
+    job = Job(in_mode_order(_with_mode(model, opened(new), mode), model.labels))
+    tensor, labels = job.tensor, job.labels
+    rows = matching_rows(model.labels, labels, mode)
+    needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
+    job.require_slices(needed, mode, "The new data")
     whole = _design(in_double(model.form), mode, tensor)
     # The size of the model is set aside, so that Gram matrices stay in range in any units.
-    size = float(np.abs(whole[0]).max()) or 1.0
-    whole = type(whole)(whole[0] / size, list[Any](whole.factors))
+    size = float(np.abs(whole.head).max()) or 1.0
+    whole = type(whole)(whole.head / size, list[Any](whole.factors))
     form = take(whole, rows)
 
     with serial_blas():
@@ -42,11 +43,10 @@ def transform(model: Model, new: Any, mode: int) -> Any:
     if gram.ndim == 3:
         scores[~gram.any(axis=(1, 2))] = np.nan
     scores = scores.astype(np.result_type(model.dtype, tensor.dtype))
-    labels = labels_of(new)
     return scores if labels is None else labels.label_factor(scores, mode)
 
 
-def _with_mode(model: Model, new: Any, mode: int) -> Any:
+def _with_mode(model: Factored, new: Any, mode: int) -> Any:
     """`new`, with an axis for `mode` if it is one slice."""
     if is_labelled(new):
         dim = model._labels_or_default().dims[mode]
@@ -61,21 +61,9 @@ def _with_mode(model: Model, new: Any, mode: int) -> Any:
     return new
 
 
-def _matching_rows(model: Model, new: Any, tensor: BlockedTensor, mode: int) -> dict[int, Array]:
-    """The model's rows for the new data's labels, in each other mode where they differ."""
-    rows = matching_rows(model.labels, labels_of(new), mode)
-    needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
-    if len(needed) != tensor.ndim or any(
-        m != mode and n != tensor.shape[m] for m, n in enumerate(needed)
-    ):
-        wanted = ", ".join("any" if m == mode else str(n) for m, n in enumerate(needed))
-        raise ValueError(f"The new data has shape {tensor.shape}, but needs ({wanted}).")
-    return rows
-
-
 def _design(form: Form, mode: int, tensor: BlockedTensor) -> Form:
     """The form with a blank factor of the new length in `mode`."""
-    head, factors = form[0], list[Any](form.factors)
+    head, factors = form.head, list[Any](form.factors)
     if factors[mode] is None:  # the unknowns are a whole slice of the core
         others = head.shape[:mode] + head.shape[mode + 1 :]
         count = math.prod(others)
@@ -87,7 +75,7 @@ def _design(form: Form, mode: int, tensor: BlockedTensor) -> Form:
 
 
 def _as_fitted(
-    model: Model, tensor: BlockedTensor, mode: int, rows: dict[int, Array]
+    model: Factored, tensor: BlockedTensor, mode: int, rows: dict[int, Array]
 ) -> BlockedTensor:
     """The new data as the fit saw its own: with the unobserved places hidden, centred, scaled."""
 
@@ -146,7 +134,7 @@ def _gram(form: Form, mode: int) -> Array:
     grams = gram_matrices(without(form.factors, mode))
     if isinstance(form, Tucker):
         return inner_along(expand(form.core, grams), form.core, mode)
-    return math.prod((g for g in grams if g is not None), start=np.outer(form[0], form[0]))
+    return math.prod((g for g in grams if g is not None), start=np.outer(form.head, form.head))
 
 
 def _rhs(project: Any, mttkrp: Any, form: Form, mode: int) -> Array:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from dtensor import options
+from dtensor.formats.canonical import from_form
+from dtensor.formats.factored import Factored, M
+from dtensor.formats.report import Report
 from dtensor.kernels import cells
 from dtensor.kernels.forms import Tucker, in_double
 from dtensor.kernels.products import Array, boxes, energy, run_shape, unfold
-from dtensor.models import Report, TuckerModel, from_form
 from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.truncation import (
     best_rotations,
@@ -27,14 +29,14 @@ _TOL = 1e-4  # of the energy that truncation drops
 _PIECE_ENTRIES = 2**20  # of a model with land, expanded at once
 
 
-def _orthonormal(model: TuckerModel) -> tuple[Tucker, float]:
+def _orthonormal(model: Factored) -> tuple[Tucker, float]:
     """The model with orthonormal factors and a core whose peak is 1, and what was divided out."""
     core, factors = orthonormalized(in_double(model.form))
     size = float(np.abs(core).max()) or 1.0
     return Tucker(core / size, factors), size
 
 
-def spectra(model: TuckerModel) -> list[Array]:
+def spectra(model: Factored) -> list[Array]:
     """See `TuckerModel.spectra`."""
     form, size = _orthonormal(model)
     if model.unobserved:
@@ -65,7 +67,7 @@ def _observed_spectrum(form: Tucker, masks: Sequence[Array], mode: int) -> Array
     return values * math.sqrt(total / (energy(values) or 1))
 
 
-def truncate(model: TuckerModel, rank: Any, max_error: float | None) -> TuckerModel:
+def truncate(model: M, rank: Any, max_error: float | None) -> M:
     """See `TuckerModel.truncate`."""
     if (rank is None) == (max_error is None):
         raise TypeError("Give either rank or max_error, and not both.")
@@ -84,7 +86,8 @@ def truncate(model: TuckerModel, rank: Any, max_error: float | None) -> TuckerMo
     core, factors = corner(wide, ranks)
     lost = math.sqrt(dropped_energy(wide.core, ranks))
     error, report = _account(model, lost * size, lost / (math.sqrt(energy(wide.core)) or 1))
-    smaller = from_form(
+    return from_form(
+        type(model),
         Tucker(core * size, factors),
         dtype=model.dtype,
         error=error,
@@ -93,11 +96,9 @@ def truncate(model: TuckerModel, rank: Any, max_error: float | None) -> TuckerMo
         preprocessing=model.preprocessing,
         unobserved=model.unobserved,
     )
-    assert isinstance(smaller, TuckerModel)
-    return smaller
 
 
-def _lower_ranks(model: TuckerModel, rank: Any) -> list[int | None]:
+def _lower_ranks(model: Factored, rank: Any) -> list[int | None]:
     """`None`, or a name left out, keeps a mode as it is."""
     dims = model.labels.dims if model.labels else None
     wanted = options.tucker_ranks(rank, model.shape, dims)
@@ -112,7 +113,7 @@ def _lower_ranks(model: TuckerModel, rank: Any) -> list[int | None]:
     return [new or now for new, now in zip(wanted, model.rank)]
 
 
-def _affordable(model: TuckerModel, max_error: float, size: float) -> float:
+def _affordable(model: Factored, max_error: float, size: float) -> float:
     """The squared norm that the core, over `size`, can lose while the error stays in bounds."""
     error, report, units = model.error, model.report, model.preprocessing
     if report is None or report.norm is None or not (error is not None or report.projection):
@@ -121,16 +122,15 @@ def _affordable(model: TuckerModel, max_error: float, size: float) -> float:
             "Truncate it to a rank."
         )
     norm, projection = report.norm, report.projection
-    if (
-        units is not None or error is None
-    ):  # as in a fit, the bound concerns the centred and scaled tensor
+    # As in a fit, the bound concerns the centred and scaled tensor.
+    if units is not None or error is None:
         if not projection:
             raise ValueError(
                 "With centring or scaling, only the projection of complete data can be truncated "
                 "to a bound. Truncate this model to a rank, or fit again with max_error."
             )
         error = report.history[-1]
-        norm = size * math.sqrt(energy(model.core / np.float64(size)) / (1 - error**2 or 1))
+        norm = size * math.sqrt(energy(model.form.head / np.float64(size)) / (1 - error**2 or 1))
     if max_error < error:
         raise ValueError(f"max_error={max_error:g} is below this model's own error, {error:.4g}.")
     bound = max(max_error - 2 * float(np.finfo(model.dtype).eps), error)
@@ -139,7 +139,7 @@ def _affordable(model: TuckerModel, max_error: float, size: float) -> float:
     return room * (norm / size) ** 2
 
 
-def _account(model: TuckerModel, lost: float, share: float) -> tuple[float | None, Report]:
+def _account(model: Factored, lost: float, share: float) -> tuple[float | None, Report]:
     """The error and report after losing a part of norm `lost`, which is `share` of the model."""
     old = model.report or Report("", "", (), 0.0, 0.0)
     report = Report("truncate", "converged", (), 0.0, 0.0, norm=old.norm, projection=old.projection)

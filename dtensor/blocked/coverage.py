@@ -99,11 +99,3 @@ def describe(masks: Sequence[Array], dims: Sequence[Hashable] | None = None) -> 
             along = " and ".join(name for m, name in enumerate(names) if m not in varying)
             parts.append(f"{count} fibres along {along}")
     return " and ".join(parts)
-
-
-def message(masks: Sequence[Array], dims: Sequence[Hashable] | None = None) -> str:
-    """For the warning that tells the user."""
-    return (
-        f"Nothing was observed in {describe(masks, dims)}. The model gives NaN there; "
-        "model.filled() extrapolates instead."
-    )

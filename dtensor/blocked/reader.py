@@ -43,8 +43,8 @@ class Reader:
         """Whether any are known. They are zeros to contractions, and absent from norms."""
         self.checks_range = True
         """Whether a read that meets extreme values changes `scale`, and raises `Rescaled`."""
-        self._energy: float | None = None
-        self._count: int | None = None
+        self.known_energy: float | None = None
+        """The squared norm, once a whole pass has measured it, which costs no extra read."""
         self._copy: Reader | None = None
         self._tilings: dict[sizing.Tiling, list[Box]] = {}
         self._rescaled = self._intermediate = False
@@ -82,7 +82,7 @@ class Reader:
 
     def require_double(self) -> None:
         if self.precision != _DOUBLE:
-            self.precision, self._energy = _DOUBLE, None
+            self.precision, self.known_energy = _DOUBLE, None
 
     def ask(
         self, question: Question, boxes: list[Box] | None = None, share: float | None = None
@@ -90,7 +90,7 @@ class Reader:
         """Answer a question from every tile, or from `boxes`, which are `share` of the data."""
         if self._copy is not None:
             return self._copy.ask(question, boxes, share)
-        measure = self._energy is None and not self._intermediate
+        measure = self.known_energy is None and not self._intermediate
         reading = Reading(self.precision, self.scale, measure, self.has_gaps)
         source = self.source
         self.meter.charge(1.0 if share is None else share)
@@ -106,7 +106,7 @@ class Reader:
             if self.checks_range and tally.peak and (share is None or not self._rescaled):
                 self._check_range(tally.energy, tally.peak)
             if share is None:
-                self._energy, self._hearsay = tally.energy, tally.complete and not source.local
+                self.known_energy, self._hearsay = tally.energy, tally.complete and not source.local
         return [tally.arrays[number] for number in range(len(tally.arrays))]
 
     def _ask_tiles(
@@ -156,7 +156,9 @@ class Reader:
 
     def _confirm(self, measured: float) -> None:
         tolerance = 1e-5 if _SINGLE in (self.precision, self.dtype) else 1e-12
-        if self._energy is not None and not math.isclose(measured, self._energy, rel_tol=tolerance):
+        if self.known_energy is not None and not math.isclose(
+            measured, self.known_energy, rel_tol=tolerance
+        ):
             raise OtherData
         self._hearsay = False
 

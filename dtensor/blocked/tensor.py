@@ -30,7 +30,8 @@ from dtensor.kernels.products import Array, Factors, energy, symmetric
 from dtensor.kernels.sparse import Entries
 
 _SMALL = 2**18  # entries
-_LEARNT = ("scale", "has_gaps", "gaps", "_energy", "_rescaled")
+_LEARNT = {"_energy": "known_energy"} | {n: n for n in ("scale", "has_gaps", "gaps", "_rescaled")}
+"""From names in a checkpoint to attributes."""
 
 
 class Gaps(NamedTuple):
@@ -52,18 +53,17 @@ class BlockedTensor(Reader):
 
     @property
     def energy(self) -> float:
-        """The squared norm. The first whole pass measures it, at no extra read."""
-        if self._energy is None and self._intermediate:
-            self._energy = energy(self.source.array)
-        elif self._energy is None:
-            self.project([np.zeros((n, 1)) for n in self.shape])
-        assert self._energy is not None
-        return self._energy
+        """The squared norm, as the first whole pass has measured it."""
+        if self.known_energy is None and self._intermediate:
+            self.known_energy = energy(self.source.array)
+        assert self.known_energy is not None, "No whole pass has run. Use measure_energy()."
+        return self.known_energy
 
-    @property
-    def known_energy(self) -> float | None:
-        """`energy`, if that costs no read."""
-        return self._energy
+    def measure_energy(self) -> float:
+        """`energy`, which costs a pass if none has run."""
+        if self.known_energy is None and not self._intermediate:
+            self.project([np.zeros((n, 1)) for n in self.shape])
+        return self.energy
 
     @property
     def count(self) -> int:
@@ -120,7 +120,7 @@ class BlockedTensor(Reader):
         else:
             source = self.source if self.source.local else self._gathered()
         self._copy = copy = BlockedTensor(source, self.budget)
-        copy.scale, copy.has_gaps, copy._energy = self.scale, self.has_gaps, self._energy
+        copy.scale, copy.has_gaps, copy.known_energy = self.scale, self.has_gaps, self.known_energy
         self.source, self.is_sparse = source, source.sparse
         self.meter.limit = math.inf  # nothing more will be read
 
@@ -136,9 +136,9 @@ class BlockedTensor(Reader):
         if not self.is_sparse or not self.meter.allows(3):
             return False
         if not self.source.local and self.source.nbytes == self.size * self.source.dtype.itemsize:
-            self.source.nbytes = round(self.observed().energy) * 8 * (1 + self.ndim)
+            self.source.nbytes = round(self.observed().measure_energy()) * 8 * (1 + self.ndim)
         few = self.source.nbytes <= min(_SMALL * 8 * (1 + self.ndim), self.budget.room)
-        return few and math.isfinite(self.energy)
+        return few and math.isfinite(self.measure_energy())
 
     def _gathered(self) -> Source:
         import sparse
@@ -247,18 +247,18 @@ class BlockedTensor(Reader):
 
     def surveyed(self, gaps: Gaps, squares: float, unit: float) -> None:
         """Take note of a survey, whose sum of `squares` is of the values times `unit`."""
-        self.gaps, self.scale, self._energy = gaps, unit, squares
+        self.gaps, self.scale, self.known_energy = gaps, unit, squares
 
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""
-        learnt = {name: getattr(self, name) for name in _LEARNT}
+        learnt = {key: getattr(self, name) for key, name in _LEARNT.items()}
         return learnt | {"precision": self.precision.name, "loaded": self.is_loaded}
 
     def learn(self, knowledge: dict[str, Any]) -> None:
         """Take on another run's `knowledge`. The next whole pass checks that it is of this data."""
-        vars(self).update({name: knowledge[name] for name in _LEARNT if name in knowledge})
+        vars(self).update({n: knowledge[key] for key, n in _LEARNT.items() if key in knowledge})
         self.precision = np.dtype(knowledge["precision"])
-        self._hearsay = self._energy is not None and not self.source.local
+        self._hearsay = self.known_energy is not None and not self.source.local
         if knowledge["loaded"]:
             self.load()
 

@@ -20,6 +20,7 @@ from dtensor.blocked.journal import Journal, Tally
 from dtensor.blocked.ledger import Ledger
 from dtensor.checkpoints import identity
 from dtensor.checkpoints.packing import pack, unpack
+from dtensor.formats.units import fitted_data
 from dtensor.io.urls import redacted
 from dtensor.storage import bundle
 from dtensor.storage.folder import Folder, Location
@@ -268,11 +269,13 @@ def describe(path: Location) -> dict[str, Any]:
     sweep = unpack(arrays, metadata["state"])["sweep"]
     history = sweep["run"].history if sweep else []
     settings = metadata["identity"]["settings"]
+    units = sweep and sweep["preprocessing"]
+    whose = f" of {fitted_data(units)}" if units else ""
     return {
         "progress": "finished" if metadata["finished"] else "under way",
         **{name: text.strip("'") for name, text in metadata["identity"]["layout"].items()},
         "fit": ", ".join(settings[name].strip("'") for name in ("model", "method", "rank")),
         "sweeps": len(history),
-        "error": f"{history[-1]:.6g}" if history else None,
+        "error": f"{history[-1]:.6g}{whose}" if history else None,
         "seconds": f"{metadata['seconds']:.1f}",
     }

@@ -32,7 +32,7 @@ def fit(
     **options: Any,
 ) -> int:
     from dtensor.cli import describe
-    from dtensor.models import storage
+    from dtensor.models.saving import KIND
     from dtensor.storage import bundle, folder
 
     _check_apart(source, output)
@@ -40,7 +40,7 @@ def fit(
         _check_apart(source, options["checkpoint"], "checkpoint")
         _check_apart(options["checkpoint"], output, "output", "checkpoint")
         _check_apart(output, options["checkpoint"], "checkpoint", "output")
-    bundle.check_destination(folder.Folder(output), storage.KIND, overwrite=overwrite)
+    bundle.check_destination(folder.Folder(output), KIND, overwrite=overwrite)
     x = _open(source, variable)
     with _scheduler(options) as client:
         if client is not None and not quiet:

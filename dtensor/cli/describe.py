@@ -8,6 +8,7 @@ from dask.utils import format_bytes
 
 from dtensor.io.urls import redacted
 from dtensor.models import Model
+from dtensor.models.summary import error_text
 
 
 def of_tensor(x: Any) -> dict[str, object]:
@@ -29,15 +30,12 @@ def of_data(x: Any) -> dict[str, object]:
 
 def of_model(model: Model) -> dict[str, object]:
     report, rank = model.report, model.rank
-    error = "not measured" if model.error is None else f"{model.error:.6g}"
-    if model.error is None and report and report.error_estimate is not None:
-        error = f"about {report.error_estimate:.3g} (an estimate)"
     return {
         "model": type(model).__name__.removesuffix("Model"),
         **of_tensor(model),
         "rank": rank if isinstance(rank, int) else ",".join(map(str, rank)).lower(),
         "parameters": f"{model.size:,} (compression {model.compression_ratio:,.1f}x)",
-        "error": error,
+        "error": error_text(model, 6),
         "fit": report
         and f"{report.method}, {report.stop_reason}; sweeps {report.sweeps}, "
         f"passes {report.passes:.3g}, {report.seconds:.2f} s",

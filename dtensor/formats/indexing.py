@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.kernels.forms import Form, Kruskal, Tucker
+from dtensor.kernels.forms import Form, Kruskal, Tucker, take
 from dtensor.kernels.products import Array
 
 _BATCH = 2**21  # entries in an intermediate when gathering scattered points
@@ -29,7 +29,7 @@ def select(form: Form, key: Any) -> Any:
         raise IndexError(f"Index arrays of shapes {shapes} cannot be broadcast.") from None
     count = math.prod(spread)
     sliced = math.prod(n for mode, n in enumerate(form.shape) if mode not in points)
-    check_memory(count * sliced * form[0].itemsize)
+    check_memory(count * sliced * form.head.itemsize)
 
     distinct = {mode: np.unique(rows, return_inverse=True) for mode, rows in points.items()}
     if math.prod(len(rows) for rows, _ in distinct.values()) <= count:
@@ -120,18 +120,6 @@ def check_memory(nbytes: int) -> None:
             f"The result needs {format_bytes(nbytes)}, and this machine has "
             f"{format_bytes(limit)}. Index a smaller part, or use to_dask()."
         )
-
-
-def take(form: Form, rows: Mapping[int, Array]) -> Form:
-    """The form of the given rows of some modes."""
-    first = form[0]
-    factors: list[Any] = list(form.factors)
-    for mode, wanted in rows.items():
-        if factors[mode] is None:
-            first = first[(slice(None),) * mode + (wanted,)]
-        else:
-            factors[mode] = factors[mode][wanted]
-    return type(form)(first, factors)
 
 
 def _merge_cp(form: Kruskal, points: Mapping[int, Array]) -> Kruskal:

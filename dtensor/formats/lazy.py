@@ -6,13 +6,12 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks, slices_from_chunks
+from dask.array.core import normalize_chunks
 
 from dtensor.formats.units import restore
+from dtensor.io.chunking import chunked
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array
-
-Chunks = tuple[tuple[int, ...], ...]
 
 
 def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da.Array:
@@ -20,7 +19,7 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
 
     `overlays` are an offset, a scale and any masks, as `restore` takes them.
     """
-    first, order = form[0], len(form.factors)
+    first, order = form.head, len(form.factors)
     chunks = normalize_chunks(chunks, form.shape, dtype=first.dtype)
     # Index n is mode n of the result, and the indices from `order` up are summed over.
     if isinstance(form, Tucker):
@@ -36,7 +35,7 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
             chunks[i] if i < order and size == form.shape[i] else (size,)
             for i, size in zip(index, x.shape)
         )
-        return _in_views(x, cuts), index
+        return chunked(x, cuts), index
 
     operands = [*operand(first, first_index)]
     for mode, factor in enumerate(form.factors):
@@ -54,16 +53,6 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
         align_arrays=False,
         concatenate=True,
     )
-
-
-def _in_views(x: Array, chunks: Chunks) -> da.Array:
-    """`da.from_array` without its copy and its hash."""
-    if hasattr(da.Array, "expr"):  # under array.query-planning, no array is made from a graph
-        return da.from_array(x, chunks)
-    name = f"parameters-{uuid.uuid4().hex}"
-    blocks = zip(np.ndindex(*map(len, chunks)), slices_from_chunks(chunks))
-    graph = {(name, *index): x[box] for index, box in blocks}
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * x.ndim, x.dtype))
 
 
 def _block(first: Array, *rest: Any, kind: type[Form], order: int) -> Array:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dtensor.formats.indexing import take
 from dtensor.formats.labels import Labels, is_labelled, labels_of
 from dtensor.formats.lookup import concatenated, is_distinct, positions, same
 from dtensor.io import opened
-from dtensor.kernels.forms import Tucker
+from dtensor.kernels.forms import Tucker, take
 from dtensor.kernels.products import Array
 
 _BY_POSITION = "To pair them by position, pass plain arrays: x.data, or tuple(model)."
@@ -83,7 +82,7 @@ def matched_model(model: Any, labels: Labels | None, *, whole: bool = False) -> 
     own = labels_of_model(model)
     if labels is None or own is None or len(own.dims) != len(labels.dims):
         return model
-    head, factors = model if _is_pair(model) else (None, model)
+    head, factors = model if is_pair(model) else (None, model)
     order = _order(labels.dims, own.dims)
     own = replace(own, dims=tuple(own.dims[mode] for mode in order))
     factors = [None if factors[mode] is None else np.asarray(factors[mode]) for mode in order]
@@ -95,7 +94,7 @@ def matched_model(model: Any, labels: Labels | None, *, whole: bool = False) -> 
     if head is not None and np.ndim(head) == len(order):
         return tuple(take(Tucker(np.transpose(head, order), factors), rows))
     factors = [f[rows[m]] if m in rows and f is not None else f for m, f in enumerate(factors)]
-    return (head, factors) if _is_pair(model) else factors
+    return (head, factors) if is_pair(model) else factors
 
 
 def matched_factor(factor: Any, labels: Labels | None, mode: int) -> Any:
@@ -111,7 +110,7 @@ def labels_of_model(model: Any) -> Labels | None:
     """A model's own, or those on the rows of factors given as DataArrays or DataFrames."""
     if not isinstance(model, list | tuple):
         return labels if isinstance(labels := getattr(model, "labels", None), Labels) else None
-    factors = model[1] if _is_pair(model) else model
+    factors = model[1] if is_pair(model) else model
     dims: list[Hashable] = [f"dim_{mode}" for mode in range(len(factors))]
     coords: dict[Hashable, Any] = {}
     levels: dict[Hashable, Any] = {}
@@ -146,7 +145,7 @@ def joined(old: Labels | None, new: Labels | None, mode: int) -> Labels | None:
     return replace(old, coords=coords, levels=levels)
 
 
-def _is_pair(model: Any) -> bool:
+def is_pair(model: Any) -> bool:
     if not isinstance(model, list | tuple):
         return True
     return (

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey, totals
+from dtensor.formats.factored import Factored
 from dtensor.formats.units import Preprocessing, hide, refuse_filling_zeros
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
@@ -16,12 +17,9 @@ from dtensor.kernels.forms import Form, Kruskal, in_double
 from dtensor.kernels.products import Array, Box, energy, expand, khatri_rao
 from dtensor.kernels.sparse import Entries
 
-if TYPE_CHECKING:
-    from dtensor.models.base import Model
-
 
 def squared_errors(
-    model: "Model", tensor: BlockedTensor, keeps: Sequence[Modes]
+    model: Factored, tensor: BlockedTensor, keeps: Sequence[Modes]
 ) -> tuple[list[Array], list[Array], float]:
     """Sums of (x − model)² and of x² for each of `keeps`, from one pass, and their unit.
 
@@ -51,6 +49,12 @@ def squared_errors(
     return distances, energies, unit
 
 
+def error_and_norm(model: Factored, tensor: BlockedTensor) -> tuple[float, float]:
+    """‖x − model‖ / ‖x‖, and ‖x‖, from one pass."""
+    (distance,), (squares,), unit = squared_errors(model, tensor, [()])
+    return relative(distance, squares).item(), math.sqrt(squares.item()) / unit
+
+
 def _distance(tile: Tile, form: Form) -> list[Array]:
     return [*tile.kernels.residual(form.times(tile.unit)), np.array(energy(tile.values))]
 
@@ -60,7 +64,7 @@ def _times_scale(form: Form, units: Preprocessing) -> Form:
     if units.scale is None:
         return form
     (mode,), peak = units.scaled, units.scale.max() or 1.0
-    small, factors, scale = form[0] * peak, list[Any](form.factors), units.scale / peak
+    small, factors, scale = form.head * peak, list[Any](form.factors), units.scale / peak
     if factors[mode] is None:
         return type(form)(small * scale, factors)
     factors[mode] = factors[mode] * scale.reshape(-1, 1)
@@ -76,7 +80,7 @@ def _scaled_energies(
     peak = units.scale.max() or 1.0
     form, scale = form.times(peak * unit), units.scale / peak
     modes = tuple(sorted({*kept, *units.scaled}))
-    count = math.prod(form.shape[m] for m in modes) * max(form[0].shape)
+    count = math.prod(form.shape[m] for m in modes) * max(form.head.shape)
     tensor.budget.require(8 * count, "the model's norm in every slice", "scale within one mode")
     each = slice_energies(form, modes)
     return cells.total(each * scale**2, each, kept)

@@ -24,8 +24,11 @@ def unwrap(model: Any) -> Any:
     return model
 
 
-def weighted(pair: Any) -> tuple[Any, Any]:
-    """TensorLy writes `None` for weights that are all 1."""
+def as_pair(model: Any) -> Any:
+    """`unwrap`, of what must be a model. TensorLy writes `None` for weights that are all 1."""
+    pair = unwrap(model)
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"Expected a CP or Tucker model, not {type(model).__name__}.")
     head, factors = pair
     if head is None:
         head = np.ones(np.shape(factors[0])[1], np.asarray(factors[0]).dtype)
@@ -34,7 +37,7 @@ def weighted(pair: Any) -> tuple[Any, Any]:
 
 def to_tensorly(form: Form) -> Any:
     tensorly = import_module("tensorly")
-    head, *factors = (tensorly.tensor(a) for a in _copies(form, form[0].dtype))
+    head, *factors = (tensorly.tensor(a) for a in _copies(form, form.head.dtype))
     if isinstance(form, Kruskal):
         return tensorly.cp_tensor.CPTensor((head, factors))
     return tensorly.tucker_tensor.TuckerTensor((head, factors))
@@ -52,4 +55,4 @@ def _copies(form: Form, dtype: Any) -> list[Array]:
     """The head and the factors. Neither peer has uncompressed modes, so those get identities."""
     check_memory(sum(8 * n * n for n, f in zip(form.shape, form.factors) if f is None))
     factors = [np.eye(n) if f is None else f for n, f in zip(form.shape, form.factors)]
-    return [np.array(a, dtype, order="F") for a in (form[0], *factors)]
+    return [np.array(a, dtype, order="F") for a in (form.head, *factors)]

@@ -46,6 +46,12 @@ class Preprocessing:
         )
 
 
+def fitted_data(units: Preprocessing) -> str:
+    """In words, what the errors of a fit's sweeps are of."""
+    done = ["centred"] * (units.offset is not None) + ["scaled"] * (units.scale is not None)
+    return f"the {' and '.join(done)} data"
+
+
 def refuse_filling_zeros(tensor: "BlockedTensor") -> None:
     if tensor.is_sparse and not tensor.has_gaps:
         raise ValueError(

@@ -1,7 +1,7 @@
 """The two factored forms of a tensor, as bare arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,6 +14,10 @@ class Tucker(NamedTuple):
 
     core: Array
     factors: Factors
+
+    @property
+    def head(self) -> Array:
+        return self.core
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +52,10 @@ class Kruskal(NamedTuple):
     factors: Sequence[Array]
 
     @property
+    def head(self) -> Array:
+        return self.weights
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(f) for f in self.factors)
 
@@ -76,21 +84,23 @@ class Kruskal(NamedTuple):
 
 
 Form = Tucker | Kruskal
+"""Each has a small `head`, which is its core or weights, and the same methods."""
 
 
 def in_double(form: Form) -> Any:
     factors: list[Any] = [f if f is None else np.asarray(f, np.float64) for f in form.factors]
-    return type(form)(np.asarray(form[0], np.float64), factors)
+    return type(form)(np.asarray(form.head, np.float64), factors)
 
 
-def take(form: Form, mode: int, rows: Array | slice) -> Form:
-    """Some slices of the tensor along one mode."""
-    small, factors = form[0], list[Any](form.factors)
-    if factors[mode] is None:
-        small = small[(slice(None),) * mode + (rows,)]
-    else:
-        factors[mode] = factors[mode][rows]
-    return type(form)(small, factors)
+def take(form: Form, rows: Mapping[int, Array | slice]) -> Form:
+    """The form of the given rows of some modes."""
+    head, factors = form.head, list[Any](form.factors)
+    for mode, wanted in rows.items():
+        if factors[mode] is None:
+            head = head[(slice(None),) * mode + (wanted,)]
+        else:
+            factors[mode] = factors[mode][wanted]
+    return type(form)(head, factors)
 
 
 def stable_energy(form: Form) -> float:

@@ -223,8 +223,8 @@ def _distance(form: Form, coords: Sequence[Array], data: Array) -> float:
         used = np.zeros(size, bool)
         used[coords[mode]] = True
         if not used.all():
-            distance += stable_energy(take(form, mode, ~used))
-            form, coords[mode] = take(form, mode, used), (np.cumsum(used) - 1)[coords[mode]]
+            distance += stable_energy(take(form, {mode: ~used}))
+            form, coords[mode] = take(form, {mode: used}), (np.cumsum(used) - 1)[coords[mode]]
     if math.prod(form.shape) <= _PIECE_ENTRIES:
         difference = form.dense()
         difference[tuple(coords)] -= data
@@ -235,7 +235,7 @@ def _distance(form: Form, coords: Sequence[Array], data: Array) -> float:
         inside = (coords[mode] >= rows.start) & (coords[mode] < rows.stop)
         half = [index[inside] for index in coords]
         half[mode] -= rows.start
-        distance += _distance(take(form, mode, rows), half, data[inside])
+        distance += _distance(take(form, {mode: rows}), half, data[inside])
     return distance
 
 

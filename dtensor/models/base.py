@@ -1,32 +1,31 @@
 """What Tucker and CP models have in common."""
 
 import copy
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
+from dtensor.analysis import plot
+from dtensor.formats import peers
+from dtensor.formats.factored import Factored
 from dtensor.formats.indexing import select
-from dtensor.formats.labels import Labels
 from dtensor.formats.matching import aligned
-from dtensor.formats.report import Report
-from dtensor.formats.units import Preprocessing, restore
+from dtensor.formats.units import restore
 from dtensor.io import as_dask
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
-from dtensor.models.workflow import Workflow
+from dtensor.models.saving import KIND, pack
+from dtensor.models.summary import summary
+from dtensor.options import Location, TensorLike
 
 if TYPE_CHECKING:
     import dask.array
     import xarray
 
-    from dtensor.blocked import BlockedTensor
 
-
-class Model(Workflow, ABC):
+class Model(Factored):
     """A tensor held in factored form; the base of `TuckerModel` and `CPModel`.
 
     Attributes
@@ -47,68 +46,6 @@ class Model(Workflow, ABC):
     nonnegative : tuple of int
         The modes whose factors were kept non-negative.
     """
-
-    factors: list[Any]
-
-    def __init__(
-        self,
-        error: float | None,
-        report: Report | None,
-        labels: Labels | None,
-        preprocessing: Preprocessing | None = None,
-        unobserved: Sequence[ArrayLike] = (),
-        nonnegative: Sequence[int] = (),
-    ) -> None:
-        if self.ndim < 2:
-            raise ValueError(f"A model needs at least 2 modes, got {self.ndim}.")
-        if labels is not None and len(labels.dims) != self.ndim:
-            raise ValueError(f"The labels name {labels.dims}, but there are {self.ndim} modes.")
-        self.error = None if error is None else float(error)
-        self.report = report
-        self.labels = labels
-        idle = preprocessing is None or (preprocessing.offset is preprocessing.scale is None)
-        self.preprocessing = None if idle else preprocessing
-        self.unobserved = tuple(np.asarray(mask, bool) for mask in unobserved)
-        self.nonnegative = tuple(sorted(map(self._mode, nonnegative)))
-        for array in self._overlays():
-            if array is not None and (
-                array.ndim != self.ndim
-                or any(n not in (1, size) for n, size in zip(array.shape, self.shape))
-            ):
-                raise ValueError(
-                    f"An offset, scale or mask of shape {array.shape} does not broadcast against "
-                    f"the model's {self.shape}."
-                )
-
-    @property
-    @abstractmethod
-    def form(self) -> Form:
-        """The model's bare arrays."""
-
-    @property
-    @abstractmethod
-    def rank(self) -> Any:
-        """The rank, as `dtensor.tucker` or `dtensor.cp` takes it."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the tensor that the model stands for."""
-        return self.form.shape
-
-    @property
-    def ndim(self) -> int:
-        """The number of modes."""
-        return len(self.factors)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """float32 or float64."""
-        return self.form[0].dtype
-
-    @property
-    def size(self) -> int:
-        """The number of parameters."""
-        return self.form[0].size + sum(f.size for f in self.factors if f is not None)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.form)
@@ -214,7 +151,7 @@ class Model(Workflow, ABC):
             raise ValueError(f"Mode {mode!r} is uncompressed, so it has no factor.")
         return self._labels_or_default().label_factor(self.factors[n], n)
 
-    def residual(self, x: Any) -> "dask.array.Array":
+    def residual(self, x: TensorLike) -> "dask.array.Array":
         """`x` minus the model, as a lazy array with the chunks of `x`. Nothing is read yet.
 
         Parameters
@@ -226,7 +163,7 @@ class Model(Workflow, ABC):
         self._check_shape(data.shape)
         return data - self.to_dask(data.chunks)
 
-    def score(self, x: Any) -> float:
+    def score(self, x: TensorLike) -> float:
         """The relative error ‖x - model‖ / ‖x‖, in the data's own units, from one pass over `x`.
 
         Entries that are missing in `x`, or NaN in the model, are left out.
@@ -236,17 +173,13 @@ class Model(Workflow, ABC):
         x : array or path
             Any input that a fit accepts, with the model's shape.
         """
-        from dtensor.formats.misfit import relative, squared_errors
+        from dtensor.analysis.diagnostics import score
 
-        tensor = self._blocked(x)
-        if self.preprocessing is None and not self.unobserved:
-            return tensor.measure(self.form)
-        (distance,), (energy,), _ = squared_errors(self, tensor, [()])
-        return relative(distance, energy).item()
+        return score(self, x)
 
     def save(
         self,
-        path: str | os.PathLike[str],
+        path: Location,
         overwrite: bool = False,
         *,
         storage_options: Mapping[str, Any] | None = None,
@@ -264,53 +197,99 @@ class Model(Workflow, ABC):
         storage_options : mapping, optional
             Passed to the URL's file system.
         """
-        from dtensor.models.storage import save
+        from dtensor.storage import bundle  # it imports Zarr, which is slow to load
 
-        save(self, path, overwrite, storage_options)
+        bundle.write(bundle.Folder(path, storage_options), KIND, *pack(self), overwrite=overwrite)
 
-    def _overlays(self) -> list[Any]:
-        """The offset and the scale, either of which may be `None`, and then the masks."""
-        units = self.preprocessing or Preprocessing()
-        return [units.offset, units.scale, *self.unobserved]
+    def transform(self, new: TensorLike, mode: Hashable = 0) -> Any:
+        """The rows of one factor that best fit new slices, from one pass over them.
 
-    def _blocked(self, x: Any) -> "BlockedTensor":
-        from dtensor.blocked import as_blocked
+        Gaps and the model's unobserved places are left out, a non-negative mode stays so, and
+        the model's centring and scaling are applied. Offsets and scales that belong to single
+        slices of `mode` are measured on the new ones, which costs a further pass.
 
-        tensor = as_blocked(aligned(x, self.labels))
-        self._check_shape(tensor.shape)
-        return tensor
+        Parameters
+        ----------
+        new : array or path
+            Any input that a fit accepts, with the model's size in every other mode; or one
+            slice. A `DataArray` is matched by names and labels, and may lack some labels.
+        mode : int or str
 
-    def _labels_or_default(self) -> Labels:
-        return self.labels or Labels(tuple(f"dim_{mode}" for mode in range(self.ndim)))
+        Returns
+        -------
+        ndarray or DataArray
+            Of shape (new slices, rank of that mode); labelled if `new` is. A slice with no
+            observation gives NaN. For an uncompressed mode, rows are flattened core slices.
 
-    def _mode(self, key: Hashable) -> int:
-        dims = self._labels_or_default().dims
-        if key in dims:
-            return dims.index(key)
-        if isinstance(key, int | np.integer) and -self.ndim <= key < self.ndim:
-            return int(key) % self.ndim
-        raise ValueError(f"There is no mode {key!r}; give 0 to {self.ndim - 1} or one of {dims}.")
+        Examples
+        --------
+        >>> from dtensor import CPModel
+        >>> model = CPModel([2.0], [[[1.0], [3.0]], [[1.0], [0.5]]])
+        >>> model.transform([[8.0, 4.0], [float("nan"), 5.0]], mode=0).round(9).tolist()
+        [[4.0], [5.0]]
+        """
+        from dtensor.analysis.transform import transform
 
-    def _check_shape(self, shape: Sequence[int]) -> None:
-        if tuple(shape) != self.shape:
-            raise ValueError(f"The data has shape {tuple(shape)}, but the model has {self.shape}.")
+        return transform(self, new, self._mode(mode))
+
+    def slice_errors(self, x: TensorLike, mode: Hashable = None, *, relative: bool = True) -> Any:
+        """The error of each slice of `x`, from one pass. Outliers stand out in it.
+
+        Parameters
+        ----------
+        x : array or path
+            Any input that a fit accepts, with the model's shape.
+        mode : int or str, optional
+            By default, a list with the errors along every mode.
+        relative : bool
+            Whether to divide the norm of each slice's residual by the slice's own.
+
+        Returns
+        -------
+        ndarray or DataArray
+            Labelled if the data or the model is. A slice with no observation has error 0.
+        """
+        from dtensor.analysis.diagnostics import slice_errors
+
+        modes = range(self.ndim) if mode is None else [self._mode(mode)]
+        errors = slice_errors(self, x, modes, relative)
+        return errors if mode is None else errors[0]
+
+    def plot(self, **options: Any) -> Any:
+        """Draw the factors against their labels. See `dtensor.plot.factors`."""
+        return plot.factors(self, **options)
+
+    def to_tensorly(self) -> Any:
+        """A copy as TensorLy's `CPTensor` or `TuckerTensor`, without labels."""
+        return peers.to_tensorly(_plain(self))
+
+    def to_pyttb(self) -> Any:
+        """A copy as pyttb's `ktensor` or `ttensor`, in float64 and without labels."""
+        return peers.to_pyttb(_plain(self))
+
+    @classmethod
+    def from_tensorly(cls, model: Any) -> Self:
+        """A copy of TensorLy's `CPTensor` or `TuckerTensor`, whichever this class matches."""
+        return cls(*peers.as_pair(model))
+
+    @classmethod
+    def from_pyttb(cls, model: Any) -> Self:
+        """A copy of pyttb's `ktensor` or `ttensor`, whichever this class matches."""
+        return cls(*peers.as_pair(model))
+
+    def _repr_html_(self) -> str:
+        return summary(self)
 
 
-def as_parameters(
-    first: ArrayLike, factors: Sequence[ArrayLike | None]
-) -> tuple[Array, list[Array | None]]:
-    """A core or weights, and factors, as plain arrays of one floating-point type."""
-    lead, matrices = np.asarray(first), [None if f is None else np.asarray(f) for f in factors]
-    dtypes = {a.dtype for a in (lead, *matrices) if a is not None}
-    for dtype in dtypes:
-        if dtype.kind not in "biuf":
-            raise TypeError(f"A model's arrays must hold real numbers, got {dtype}.")
-    common = np.float32 if all(d.type is np.float32 for d in dtypes) else np.float64
-    return np.asarray(lead, common), [f if f is None else np.asarray(f, common) for f in matrices]
-
-
-def check_factor(factor: Array | None, mode: int, columns: int) -> None:
-    """Refuse a factor that is not a matrix with the given number of columns."""
-    if factor is None or factor.ndim != 2 or factor.shape[1] != columns:
-        got = "None" if factor is None else f"shape {factor.shape}"
-        raise ValueError(f"Factor {mode} must be a matrix with {columns} columns, got {got}.")
+def _plain(model: Model) -> Form:
+    if model.preprocessing is not None:
+        raise ValueError(
+            "The other library has no place for this model's centring or scaling. To convert the "
+            f"model of the preprocessed data, convert {type(model).__name__}(*model)."
+        )
+    if model.unobserved:
+        raise ValueError(
+            "The other library would give values where nothing was observed. To accept that, "
+            "convert model.filled()."
+        )
+    return model.form

@@ -1,15 +1,14 @@
 """The CP model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 from numpy.typing import ArrayLike
 
-from dtensor.formats.labels import Labels
-from dtensor.formats.report import Report
-from dtensor.formats.units import Preprocessing
+from dtensor.formats.factored import Context, as_kruskal
 from dtensor.kernels.forms import Kruskal
-from dtensor.models.base import Model, as_parameters, check_factor
+from dtensor.models.base import Model
+from dtensor.options import TensorLike
 
 
 class CPModel(Model):
@@ -32,23 +31,11 @@ class CPModel(Model):
     """
 
     def __init__(
-        self,
-        weights: ArrayLike,
-        factors: Sequence[ArrayLike],
-        *,
-        error: float | None = None,
-        report: Report | None = None,
-        labels: Labels | None = None,
-        preprocessing: Preprocessing | None = None,
-        unobserved: Sequence[ArrayLike] = (),
-        nonnegative: Sequence[int] = (),
+        self, weights: ArrayLike, factors: Sequence[ArrayLike], **context: Unpack[Context]
     ) -> None:
-        self.weights, self.factors = as_parameters(weights, factors)
-        if self.weights.ndim != 1:
-            raise ValueError(f"The weights must be a vector, got shape {self.weights.shape}.")
-        for mode, factor in enumerate(self.factors):
-            check_factor(factor, mode, len(self.weights))
-        super().__init__(error, report, labels, preprocessing, unobserved, nonnegative)
+        form = as_kruskal(weights, factors)
+        self.weights, self.factors = form.weights, list(form.factors)
+        super().__init__(**context)
 
     @property
     def form(self) -> Kruskal:
@@ -60,7 +47,7 @@ class CPModel(Model):
         """The number of components."""
         return len(self.weights)
 
-    def core_consistency(self, x: Any) -> float:
+    def core_consistency(self, x: TensorLike) -> float:
         """CORCONDIA (Bro and Kiers, 2003) in percent, from one pass over `x`.
 
         It is 100 (1 - ‖G - I‖² / rank), where G is the least-squares Tucker core for these

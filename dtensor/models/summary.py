@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from dtensor.models.base import Model
+from dtensor.formats.factored import Factored
+from dtensor.formats.units import fitted_data
 
 _LONGEST = 40  # characters of a label
 
@@ -30,19 +29,26 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[object] = ()) -> st
     )
 
 
-def summary(model: "Model") -> str:
+def error_text(model: Factored, digits: int) -> str:
+    """The model's error. After centring or scaling there are two, and each is named."""
+    report, units = model.report, model.preprocessing
+    text = "not measured" if model.error is None else f"{model.error:.{digits}g}"
+    if units is not None and report and report.history:
+        fitted = f"{report.history[-1]:.{digits}g} of {fitted_data(units)}"
+        return f"{text} in the data's units; {fitted}"
+    if model.error is None and report and report.error_estimate is not None:
+        return f"about {report.error_estimate:.3g} (an estimate)"
+    return text
+
+
+def summary(model: Factored) -> str:
     labels, report = model._labels_or_default(), model.report
     kind = type(model).__name__.removesuffix("Model")
     name = "" if labels.name is None else f" of {labels.name}"
-    estimate, explained = report and report.error_estimate, model.explained_variance
-    error = "not measured" if estimate is None else f"about {estimate:.3g} (an estimate)"
-    fitted = (
-        f"{report.history[-1]:.4g}" if model.preprocessing and report and report.history else None
-    )
+    explained = model.explained_variance
     facts = {
         "Model": f"{kind}{name}, {model.dtype}",
-        "Relative error": error if model.error is None else f"{model.error:.4g}",
-        "… once preprocessed": fitted,
+        "Relative error": error_text(model, 4),
         "Explained variance": None if explained is None else f"{100 * explained:.5g}%",
         "Parameters": f"{model.size:,} (compression {model.compression_ratio:,.1f}×)",
         "Fit": report and f"{report.method}, {report.stop_reason}",
@@ -64,7 +70,7 @@ def summary(model: "Model") -> str:
     )
 
 
-def _mode_row(model: "Model", mode: int) -> list[str]:
+def _mode_row(model: Factored, mode: int) -> list[str]:
     labels, factor, units = model._labels_or_default(), model.factors[mode], model.preprocessing
     dim, span = labels.dims[mode], ""
     if dim in labels.coords:

@@ -1,15 +1,14 @@
 """The Tucker model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self, Unpack
 
 from numpy.typing import ArrayLike
 
-from dtensor.formats.labels import Labels
-from dtensor.formats.report import Report
-from dtensor.formats.units import Preprocessing
+from dtensor.formats.factored import Context, as_parameters, check_factor
 from dtensor.kernels.forms import Tucker
-from dtensor.models.base import Model, as_parameters, check_factor
+from dtensor.models.base import Model
+from dtensor.options import Rank, TensorLike
 
 
 class TuckerModel(Model):
@@ -34,16 +33,7 @@ class TuckerModel(Model):
     """
 
     def __init__(
-        self,
-        core: ArrayLike,
-        factors: Sequence[ArrayLike | None],
-        *,
-        error: float | None = None,
-        report: Report | None = None,
-        labels: Labels | None = None,
-        preprocessing: Preprocessing | None = None,
-        unobserved: Sequence[ArrayLike] = (),
-        nonnegative: Sequence[int] = (),
+        self, core: ArrayLike, factors: Sequence[ArrayLike | None], **context: Unpack[Context]
     ) -> None:
         self.core, self.factors = as_parameters(core, factors)
         if self.core.ndim != len(self.factors):
@@ -54,7 +44,7 @@ class TuckerModel(Model):
         for mode, factor in enumerate(self.factors):
             if factor is not None:
                 check_factor(factor, mode, self.core.shape[mode])
-        super().__init__(error, report, labels, preprocessing, unobserved, nonnegative)
+        super().__init__(**context)
 
     @property
     def form(self) -> Tucker:
@@ -77,7 +67,7 @@ class TuckerModel(Model):
 
         return spectra(self)
 
-    def truncate(self, rank: Any = None, *, max_error: float | None = None) -> "TuckerModel":
+    def truncate(self, rank: Rank | None = None, *, max_error: float | None = None) -> Self:
         """A smaller model, from this one's core alone. No data is read.
 
         Its `error` is exact if this model is the projection of complete, unscaled data, as the
@@ -101,7 +91,7 @@ class TuckerModel(Model):
 
         return truncate(self, rank, max_error)
 
-    def refit_core(self, x: Any, *, nonnegative: bool = False) -> "TuckerModel":
+    def refit_core(self, x: TensorLike, *, nonnegative: bool = False) -> Self:
         """The model of `x` that has these factors and the least-squares core.
 
         It costs one pass, and another for the error if the fit is nearly exact, centred

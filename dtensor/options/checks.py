@@ -6,7 +6,6 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from dask.utils import parse_bytes
 
 _LEAST_MEMORY = 2**20
 
@@ -41,6 +40,8 @@ def share(value: Any, name: str) -> float:
 def memory_bytes(memory: Any) -> int | None:
     if memory is None:
         return None
+    from dask.utils import parse_bytes
+
     try:
         nbytes = parse_bytes(memory) if isinstance(memory, str) else int(number(memory, "memory"))
     except ValueError:

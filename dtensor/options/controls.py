@@ -5,25 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from dtensor.options.checks import integer, number
+from dtensor.options.types import Location, Modes, Seed
 
 
 @dataclass(frozen=True)
 class Controls:
     """The options that every method shares."""
 
-    center: Any
-    scale: Any
+    center: Modes
+    scale: Modes
     tol: float | None
     max_sweeps: int | None
     max_passes: float | None
-    seed: int | np.random.Generator | None
+    seed: Seed
     memory: int | str | None
     progress: bool | None
     callback: Callable[[Any], Any] | None
-    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint: Location | None = None
 
     def __post_init__(self) -> None:
         if self.tol is not None:

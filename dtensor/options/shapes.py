@@ -9,26 +9,23 @@ import numpy as np
 from dtensor.options.checks import integer
 
 
+def mode(value: Any, name: str, ndim: int, dims: Sequence[Any] | None) -> int:
+    """One mode's number, from that or its dimension name."""
+    if dims is not None and value in dims:
+        return list(dims).index(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and value in range(-ndim, ndim):
+        return int(value) % ndim
+    known = f"0 to {ndim - 1}" + ("" if dims is None else f", or {tuple(dims)}")
+    raise ValueError(f"{name} names {value!r}, but the modes are {known}.")
+
+
 def modes(value: Any, name: str, ndim: int, dims: Sequence[Any] | None) -> tuple[int, ...]:
     """Mode numbers, from `True` for all, or from one or several numbers or dimension names."""
     if value is None or isinstance(value, bool | np.bool_):
         return tuple(range(ndim)) if value else ()
     if isinstance(value, str) or not hasattr(value, "__iter__"):
         value = [value]
-    found = set()
-    for entry in value:
-        if dims is not None and entry in dims:
-            found.add(list(dims).index(entry))
-        elif (
-            isinstance(entry, Integral)
-            and not isinstance(entry, bool)
-            and entry in range(-ndim, ndim)
-        ):
-            found.add(int(entry) % ndim)
-        else:
-            known = f"0 to {ndim - 1}" + ("" if dims is None else f", or {tuple(dims)}")
-            raise ValueError(f"{name} names {entry!r}, but the modes are {known}.")
-    return tuple(sorted(found))
+    return tuple(sorted({mode(entry, name, ndim, dims) for entry in value}))
 
 
 def mode_name(mode: int, dims: Sequence[Any] | None) -> str:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from dask.blockwise import Blockwise
 from dask.utils import format_bytes, key_split
@@ -13,7 +13,7 @@ from dtensor import api, options
 from dtensor.blocked import sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sources import InGraph, Source
-from dtensor.models import Preprocessing
+from dtensor.formats.units import Preprocessing
 from dtensor.planning import footprint
 from dtensor.planning.outline import cp_outline, tucker_outline
 from dtensor.run.fitting import Fit
@@ -91,10 +91,10 @@ class Plan:
 
 
 def plan(
-    x: Any,
-    rank: Any = None,
+    x: options.TensorLike,
+    rank: options.Rank | None = None,
     *,
-    model: str | None = None,
+    model: Literal["tucker", "cp"] | None = None,
     workers: int | None = None,
     threads: int | None = None,
     worker_memory: int | str | None = None,

@@ -8,7 +8,7 @@ import numpy as np
 
 from dtensor import options
 from dtensor.blocked import BlockedTensor
-from dtensor.formats.matching import matched_factor, matched_model
+from dtensor.formats.matching import is_pair, matched_factor, matched_model
 from dtensor.formats.peers import unwrap
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
@@ -30,9 +30,7 @@ def tucker_problem(
     if (rank is None) == (max_error is None):
         raise TypeError("Give either rank or max_error, and not both.")
     tensor = fit.tensor
-    core, factors = (
-        (None, None) if init is None else _initial(matched_model(init, fit.labels), tensor.shape)
-    )
+    core, factors = (None, None) if init is None else _initial(init, fit)
     if max_error is None:
         ranks = options.tucker_ranks(rank, tensor.shape, fit.dims)
         _require_model(tensor, core_shape(ranks, tensor.shape), ranks)
@@ -71,7 +69,7 @@ def cp_problem(
             f"rank={rank:,} is more than any tensor of shape {tensor.shape} has: {enough:,} "
             "components fit it exactly. Lower the rank."
         )
-    start = None if init is None else _cp_start(matched_model(init, fit.labels), tensor.shape, rank)
+    start = None if init is None else _cp_start(init, fit, rank)
     given = _fixed_factors(fixed, start, fit, rank)
     positive, loss = fit.modes(nonnegative, "nonnegative"), _loss(loss)
     penalties = Penalties(
@@ -130,9 +128,9 @@ def _check_bound(max_error: Any, tensor: BlockedTensor) -> float:
     return bound
 
 
-def _cp_start(init: Any, shape: Sequence[int], rank: int) -> Kruskal:
-    weights, factors = _initial(init, shape)
-    _check_widths(factors, [rank] * len(shape))
+def _cp_start(init: Any, fit: Fit, rank: int) -> Kruskal:
+    weights, factors = _initial(init, fit)
+    _check_widths(factors, [rank] * len(factors))
     if weights is not None and weights.shape != (rank,):
         raise ValueError(f"The weights of init have shape {weights.shape}, but need ({rank},).")
     arrays = [np.asarray(f) for f in factors]
@@ -175,17 +173,16 @@ def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> di
     return {mode: normalized([factor]).factors[0] for mode, factor in given.items()}
 
 
-def _initial(init: Any, shape: Sequence[int]) -> tuple[Array | None, list[Array | None]]:
+def _initial(init: Any, fit: Fit) -> tuple[Array | None, list[Array | None]]:
     """The core or weights, if given, and the factors, of a model, a pair or a list of factors."""
-    head = None
-    init = unwrap(init)
+    head, init, shape = None, unwrap(matched_model(init, fit.labels)), fit.tensor.shape
     if isinstance(init, str) or not hasattr(init, "__iter__"):
         raise TypeError(
             f"init must be a model, a (core or weights, factors) pair or a list of factors, "
             f"not {init!r}. For another random start, change seed."
         )
     factors = list(init)
-    if len(factors) == 2 and _is_factor_list(factors[1]):
+    if is_pair(factors):
         head, factors = factors[0], list(factors[1])
     if len(factors) != len(shape):
         raise ValueError(f"init has {len(factors)} factors, but the tensor has {len(shape)} modes.")
@@ -197,10 +194,6 @@ def _initial(init: Any, shape: Sequence[int]) -> tuple[Array | None, list[Array 
     if not all(np.isfinite(a).all() for a in (head, *arrays) if a is not None):
         raise ValueError("init holds values that are not finite.")
     return head, arrays
-
-
-def _is_factor_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and all(f is None or np.ndim(f) == 2 for f in value)
 
 
 def _check_widths(factors: Sequence[Array | None], ranks: Sequence[int | None]) -> None:

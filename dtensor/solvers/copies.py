@@ -95,7 +95,9 @@ def rough_fill(
         rest = compress(residual, ranks, widths, seed).target
     core, step = rest.tensor.source.array, overstep(tensor)
     if step > 2 and tensor.meter.allows(2):  # few observations may lie anywhere: measure the step
-        step = energy(core) / (tensor.misfit(Tucker(core, rest.bases), data=0).energy or 1)
+        step = energy(core) / (
+            tensor.misfit(Tucker(core, rest.bases), data=0).measure_energy() or 1
+        )
     bases = [q if q is None else extended(q, f) for q, f in zip(rest.bases, base.factors)]
     whole = coordinates(base, bases).dense()
     whole[tuple(map(slice, core.shape))] += step * core

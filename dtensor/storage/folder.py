@@ -16,8 +16,8 @@ from zarr.storage import FsspecStore, LocalStore
 
 from dtensor.io.faults import retried
 from dtensor.io.urls import redacted
+from dtensor.options import Location
 
-Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 

@@ -145,7 +145,9 @@ class Exact(Solver):
         ]
         factors = [f if f is None else f / np.linalg.norm(f, axis=0) for f in drawn]
         core = self.draw(None, shape)
-        core *= math.sqrt(tensor.energy / np.vdot(core, project(core, gram_matrices(factors))))
+        core *= math.sqrt(
+            tensor.measure_energy() / np.vdot(core, project(core, gram_matrices(factors)))
+        )
         return State(Tucker(core, factors), math.inf, exact=False)
 
     def sketched_start(self) -> State:

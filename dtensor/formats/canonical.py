@@ -1,17 +1,14 @@
 """One standard order, scale and sign for a solver's result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dtensor.formats.labels import Labels
-from dtensor.formats.report import Report
-from dtensor.formats.units import Preprocessing
+from dtensor.formats.factored import Context, M
 from dtensor.kernels.forms import Form, Kruskal, Tucker
 from dtensor.kernels.products import Array, around, contract, unfold
-from dtensor.models.cp import CPModel
-from dtensor.models.tucker import TuckerModel
 
 # Relative differences below this may be round-off, so they do not decide a sign.
 _TIE = 1e-6
@@ -20,19 +17,15 @@ _GRAM_REACH = 1e-7
 
 
 def from_form(
+    kind: Callable[..., M],
     form: Form,
     *,
     dtype: DTypeLike,
-    error: float | None,
-    report: Report | None,
-    labels: Labels | None,
     orthonormal: bool = True,
-    preprocessing: Preprocessing | None = None,
-    unobserved: Sequence[Array] = (),
-    nonnegative: Sequence[int] = (),
     signed: Collection[int] = (),
     ordered: bool = True,
-) -> TuckerModel | CPModel:
+    **context: Unpack[Context],
+) -> M:
     """The model of the same tensor as `form`, in standard order, scale and sign.
 
     Tucker factors, which must be orthonormal, are rotated so that the core's slices are
@@ -46,21 +39,10 @@ def from_form(
     else:
         form = _rotated(form) if orthonormal else _scaled(form)
     # The norm of float32 data can exceed float32's range although no entry does.
-    if _peak(form[0]) > float(np.finfo(np.float32).max):
+    if _peak(form.head) > float(np.finfo(np.float32).max):
         dtype = np.float64
-    first = np.ascontiguousarray(form[0], dtype)
-    factors: list = [f if f is None else np.ascontiguousarray(f, dtype) for f in form.factors]
-    model = CPModel if isinstance(form, Kruskal) else TuckerModel
-    return model(
-        first,
-        factors,
-        error=error,
-        report=report,
-        labels=labels,
-        preprocessing=preprocessing,
-        unobserved=unobserved,
-        nonnegative=nonnegative,
-    )
+    factors = [f if f is None else np.ascontiguousarray(f, dtype) for f in form.factors]
+    return kind(np.ascontiguousarray(form.head, dtype), factors, **context)
 
 
 def _rotated(form: Tucker) -> Tucker:

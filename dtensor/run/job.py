@@ -1,0 +1,64 @@
+"""The set-up that every call which reads data shares."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from dtensor import options
+from dtensor.blocked import BlockedTensor, Meter, as_blocked, serial_blas
+from dtensor.formats.factored import Factored
+from dtensor.formats.labels import labels_of
+from dtensor.formats.matching import aligned
+from dtensor.io import opened
+from dtensor.kernels.reading import GapFound
+
+T = TypeVar("T")
+
+
+class Job:
+    """One call's data, opened and put under its limits. Nothing is read yet."""
+
+    def __init__(
+        self, x: Any, name: str = "dtensor", memory: Any = None, max_passes: float | None = None
+    ) -> None:
+        self.began = time.perf_counter()
+        x = opened(x)
+        self.tensor = as_blocked(x, options.memory_bytes(memory), Meter(max_passes or math.inf))
+        self.tensor.name = name
+        self.labels = labels_of(x)
+        self.dims = self.labels.dims if self.labels else None
+
+    @staticmethod
+    def against(model: Factored, x: Any) -> "Job":
+        """For data that must match a model. Without labels of its own, it takes the model's."""
+        job = Job(aligned(x, model.labels))
+        model._check_shape(job.tensor.shape)
+        job.labels = job.labels or model.labels
+        return job
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.began
+
+    def modes(self, value: options.Modes, name: str) -> tuple[int, ...]:
+        return options.modes(value, name, self.tensor.ndim, self.dims)
+
+    def require_slices(self, sizes: Sequence[int], mode: int, what: str) -> None:
+        """Refuse data that lacks these sizes in any mode but `mode`."""
+        shape = self.tensor.shape
+        if len(shape) != len(sizes) or any(n != shape[m] for m, n in enumerate(sizes) if m != mode):
+            needed = ", ".join("any" if m == mode else str(n) for m, n in enumerate(sizes))
+            raise ValueError(f"{what} has shape {shape}, but it needs ({needed}).")
+
+
+def on_complete_data(tensor: BlockedTensor, work: Callable[[], T], name: str) -> T:
+    """Do work that reads `tensor` and cannot handle gaps; again, if a read rescales it."""
+    if tensor.has_gaps:
+        raise ValueError(f"{name} needs complete data, but the tensor has missing entries.")
+
+    def refuse(gap: GapFound) -> None:
+        raise ValueError(f"{name} needs complete data. {gap}") from None
+
+    with serial_blas():
+        return tensor.attempt(work, refuse)
