@@ -159,3 +159,19 @@ def test_a_method_that_cannot_take_gaps_names_one(x):
     for source in (x, masked, da.from_array(masked, 20)):
         with pytest.raises(ValueError, match=r"missing value.*\(71, 65, 2\).*Use 'auto'"):
             dt.tucker(source, 2, method="hosvd")
+
+
+def test_a_wrong_core_is_refused_with_gaps():
+    x = np.random.default_rng(0).normal(size=(9, 8, 7))
+    x[0, 0, 0] = np.nan
+    factors = [np.eye(n, 2) for n in x.shape]
+    with pytest.raises(ValueError, match=r"core of init has shape \(2, 2, 3\), but needs"):
+        dt.tucker(x, 2, init=(np.ones((2, 2, 3)), factors))
+
+
+@pytest.mark.parametrize("rank", [1000, 5000])
+def test_a_huge_cp_rank_on_a_tiny_tensor_is_refused_before_any_read(rank):
+    counted = Counted(np.ones((4, 3, 2)), 2)
+    with pytest.raises(ValueError, match="6 components fit it exactly"):
+        dt.cp(counted.dask, rank)
+    assert counted.passes == 0

@@ -130,6 +130,28 @@ def test_models_and_factors_follow_the_labels_of_the_data():
     assert dt.factor_match_score(dt.cp(new, 2), (None, factors)) > 0.999
 
 
+def test_init_and_fixed_are_matched_by_their_labels():
+    x = field(TENTHS)
+    new, cp = x.isel(lat=SHUFFLE).transpose("lon", "time", "lat"), fitted(x)
+    once = {"max_sweeps": 1, "callback": bool}
+    assert dt.cp(new, 2, init=cp, method="als", **once).error < 1e-7
+    assert dt.tucker(new, 2, init=dt.tucker(x, 2), method="hooi", **once).error < 1e-7
+    for given in {"fixed": {"lat": cp.factor("lat")}}, {"init": cp, "fixed": "lat"}:
+        kept = FACTORS[1][SHUFFLE] / np.linalg.norm(FACTORS[1], axis=0)
+        assert_allclose(dt.cp(new, 2, **given).factor("lat"), kept)
+
+
+def test_init_and_fixed_with_other_labels_are_refused():
+    x, other = field(TENTHS), field(TENTHS + 7)
+    for call, given in [
+        (dt.cp, {"init": fitted(x)}),
+        (dt.cp, {"fixed": {"lat": fitted(x).factor("lat")}}),
+        (dt.tucker, {"init": dt.tucker(x, 2)}),
+    ]:
+        with pytest.raises(ValueError, match="coordinate 'lat' differs"):
+            call(other, 2, **given)
+
+
 def test_a_stream_keeps_the_type_of_its_labels():
     x = field(DAYS)
     stream = dt.OnlineTucker(2).partial_fit(x[:, :3])

@@ -27,8 +27,8 @@ class Checkpoint(Store):
     def resume(self, tensor: BlockedTensor, choose: Choose) -> tuple[Solver, Run]:
         """The solver as it was first chosen, and its run as the last sweep left it.
 
-        If another solver wrote the run, in another release or under another `max_passes`, only
-        its model is of use. That is the start of what follows.
+        If another solver wrote the run, or a lower `max_passes` made it settle for an estimate,
+        only its model is of use. That is the start of what follows.
         """
         assert self.sweep is not None
         self._at_choice, run = self.sweep["at_choice"], _copy(self.sweep["run"])
@@ -38,9 +38,11 @@ class Checkpoint(Store):
         _learn(tensor, self.sweep["now"])
         self._start, state = self.sweep.get("start"), run.state
         assert state is not None
-        if solver.id == self.sweep["solver"]:
+        converged, final = run.stop_reason == "converged", state.exact or solver.direct
+        raised = self.sweep.get("spent") and tensor.meter.allows(1)
+        if solver.id == self.sweep["solver"] and not (raised and converged and not final):
             return solver, run
-        if run.stop_reason == "converged" and (state.exact or solver.direct):
+        if converged and final:
             return solver, replace(run, state=replace(state, carry={}))
         self._start, self._at_choice = state.form.times(1 / tensor.scale), _knowledge(tensor)
         return choose(self._start), replace(run, state=None, stop_reason=None)
@@ -48,6 +50,7 @@ class Checkpoint(Store):
     def keep(self, solver: Solver, run: Run, **findings: Any) -> None:
         """After a sweep. `findings` are what else the fit has read, and come back in `sweep`."""
         known = {"at_choice": self._at_choice, "now": _knowledge(solver.tensor)}
+        findings["spent"] = not solver.tensor.meter.allows(1)
         self.swept(
             {"run": _copy(run), "solver": solver.id, "start": self._start, **known, **findings}
         )
