@@ -6,10 +6,10 @@ import warnings
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from oracles import low_rank
 
 import dtensor as dt
 from dtensor.cli import main
-from oracles import low_rank
 
 UNITS = [
     ({"center": 0}, "the centred data"),
