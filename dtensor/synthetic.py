@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from dtensor import options
 from dtensor.kernels.forms import Form, Kruskal, Tucker
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.products import Array, Box, whole_box
 
 __all__ = ["cp", "tucker"]
 
@@ -161,9 +161,8 @@ class _Recipe:
     dtype: np.dtype[Any]
 
     def __post_init__(self) -> None:
-        for name, level in ("noise", self.noise), ("heteroscedastic", self.heteroscedastic):
-            if not 0 <= level < math.inf:
-                raise ValueError(f"{name} must be finite and at least 0, got {level}.")
+        options.number(self.noise, "noise")
+        options.number(self.heteroscedastic, "heteroscedastic")
         if self.dtype not in (np.float32, np.float64):
             raise TypeError(f"dtype must be float32 or float64, got {self.dtype}.")
 
@@ -172,8 +171,7 @@ class _Recipe:
         return len(self.shape)
 
     def rows(self, box: Box | None = None) -> list[Array]:
-        box = box or tuple(slice(0, n) for n in self.shape)
-        return [draw(rows) for draw, rows in zip(self.factors, box)]
+        return [draw(rows) for draw, rows in zip(self.factors, box or whole_box(self.shape))]
 
 
 def _lazy(recipe: _Recipe, chunks: Any, label: str) -> da.Array:

@@ -99,19 +99,15 @@ def _as_fitted(
 def _equations(tensor: BlockedTensor, form: Form, mode: int) -> tuple[Array, Array, float]:
     """One Gram matrix or one per row, the right sides, and the unit that the data was read in."""
     count, rank = np.asarray(form.factors[mode]).shape
-    if (
-        not (tensor.is_sparse or tensor.source.local)
-        and 8 * count * rank**2 <= tensor.budget.room / 8
-    ):
+    roomy = 8 * count * rank**2 <= tensor.budget.room / 8
+    if roomy and not (tensor.is_sparse or tensor.source.local):
         # There is room for a matrix per row, so a late gap need not cost a second pass.
         shapes = (count, rank), (count, rank * (rank + 1) // 2), (count, 1)
         outputs = [Output(shape, (mode, None)) for shape in shapes]
         (rhs, triangles, gaps), unit = survey(
             tensor, _tile_equations, outputs, lambda box: (form.cut(box), mode)
         )
-        if not gaps.any():
-            return _gram(form, mode), rhs, unit
-        return symmetric(triangles), rhs, unit
+        return symmetric(triangles) if gaps.any() else _gram(form, mode), rhs, unit
 
     def ask() -> tuple[Array, Array, float]:
         if tensor.has_gaps:

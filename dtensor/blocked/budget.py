@@ -47,9 +47,12 @@ class Budget:
 
     def require(self, nbytes: float, what: str, remedy: str = "lower the rank") -> None:
         if not self.allows(nbytes):
-            source = "the memory budget is" if self.strict else "this machine has"
-            raise MemoryError(
-                f"Working with {what} ({format_bytes(int(nbytes))}) needs about "
-                f"{format_bytes(int(4 * nbytes))} of memory, but {source} "
-                f"{format_bytes(self.limit)}. Allow more memory, or {remedy}."
+            size, needed = format_bytes(int(nbytes)), format_bytes(int(4 * nbytes))
+            raise self.refusal(
+                f"Working with {what} ({size}) needs about {needed} of memory", remedy
             )
+
+    def refusal(self, need: str, remedy: str) -> MemoryError:
+        has = "the memory budget is" if self.strict else "this machine has"
+        limit = format_bytes(self.limit)
+        return MemoryError(f"{need}, but {has} {limit}. Allow more memory, or {remedy}.")

@@ -37,10 +37,7 @@ def survey(tensor: BlockedTensor) -> Gaps:
             if shape[mode] > 1 and (needed <= budget.room if along else budget.allows(needed)):
                 along.append(mode)
     keeps = [(m,) for m in modes] + [tuple(m for m in modes if m != mode) for mode in along]
-    outputs = [Output((2,), (None,))] + [
-        Output(kept_shape(shape, kept), tuple(m if m in kept else None for m in modes))
-        for kept in keeps
-    ]
+    outputs = [Output((2,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
     ((total, squares), *counts), unit = totals.survey(tensor, _counts, outputs, lambda _: (keeps,))
     if not (count := round(counts[0].sum())):
         raise ValueError("The tensor has no observed entries: all are NaN or masked.")
@@ -59,10 +56,7 @@ def survey(tensor: BlockedTensor) -> Gaps:
     sizes = [_unmarked(masks, shape, [mode]) for mode in modes]
     shares = np.concatenate([each[each > 0] / size[each > 0] for each, size in zip(slices, sizes)])
     densities = float(shares.min()), count / float(sizes[0].sum()), float(shares.max())
-    tensor.surveyed(
-        found_gaps := Gaps(count, total / count, tuple(masks), densities), squares, unit
-    )
-    return found_gaps
+    return tensor.surveyed(Gaps(count, total / count, tuple(masks), densities), squares, unit)
 
 
 def _counts(tile: totals.Tile, keeps: Sequence[Modes]) -> list[Array]:

@@ -10,10 +10,14 @@ from dask.task_spec import Task
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import plain
 from dtensor.blocked.upstream import Upstream
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.products import Array, Box, whole_box
 
 Cut = Callable[[Box], tuple[Any, ...]]
 """From a box to a function's further arguments for that box."""
+
+
+def unchanged(values: Any) -> Any:
+    return values
 
 
 class Derived(Source):
@@ -21,7 +25,7 @@ class Derived(Source):
 
     def __init__(self, base: Source, function: Callable[..., Any], cut: Cut | None) -> None:
         super().__init__(base.array)
-        self.base, self._function, self._cut = base, function, cut
+        self.base, self._function, self._cut = base, function, cut or (lambda box: ())
         self.dtype = np.dtype(np.float64)
         self.local, self.sparse, self.nbytes = base.local, base.sparse, base.nbytes
         self.steps = f"{base.steps}/{getattr(function, '__name__', '')}"
@@ -46,15 +50,14 @@ class Derived(Source):
         return 1 + self.base.tasks(box)
 
     def cargo(self, box: Box) -> Any:
-        return () if self._cut is None else self._cut(box), self.base.cargo(box)
+        return self._cut(box), self.base.cargo(box)
 
     def given(self) -> Any:
-        whole = tuple(slice(0, n) for n in self.shape)
-        return () if self._cut is None else self._cut(whole), self.base.given()
+        return self._cut(whole_box(self.shape)), self.base.given()
 
     def stages(self, box: Box) -> tuple[Any, list[Callable[[Any], Any]]]:
         read, steps = self.base.stages(box)
-        return read, [*steps, _Step(self._function, () if self._cut is None else self._cut(box))]
+        return read, [*steps, _Step(self._function, self._cut(box))]
 
     def read(self, box: Box) -> Any:
         read, steps = self.stages(box)

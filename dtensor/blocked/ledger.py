@@ -77,10 +77,10 @@ class Ledger:
         if not owed.boxes:
             plan = sizing.plan(source, self.budget, scheduler, question, gaps=False)
             owed.boxes = tiling.tiles(source, sizing.cuts(source, plan))
-        sizes = len(owed.boxes), max(map(volume, owed.boxes))
-        load = sizing.load(source, self.budget, scheduler, *sizes, added is not None)
         reading = Reading(source.dtype, 1.0, False, False)
-        ask_tiles(scheduler, owed, question, reading, "dtensor_check", load, lambda _: None, added)
+        ask_tiles(
+            scheduler, owed, question, reading, "dtensor_check", self.budget, lambda _: None, added
+        )
         found, owed.checksum, owed.done = owed.checksum, checksums.empty(), 0
         assert found is not None
         self._compare(owed.arrays[0], found)

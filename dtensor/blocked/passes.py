@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task
 
-from dtensor.blocked import checksums
-from dtensor.blocked.graph import Load, Scheduler
+from dtensor.blocked import checksums, sizing
+from dtensor.blocked.budget import Budget
+from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Journal, Tally
 from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import Job, Place, Share, answer
 from dtensor.blocked.threads import serial_blas
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.products import Array, Box, volume, whole_box
 from dtensor.kernels.reading import Reading
 
 
@@ -71,17 +72,13 @@ class Checksum(Question):
 
     kernel = "checksum"
 
-    def arguments(self, box: Box | None) -> tuple[Any, ...]:
-        return ()
-
     def outputs(self, shape: Sequence[int]) -> list[Output]:
         return []
 
 
 def ask_directly(source: Source, question: Question, reading: Reading) -> Tally:
     """For an array in memory that is not worth a graph."""
-    box = tuple(slice(0, n) for n in source.shape)
-    values = source.read(box)
+    values = source.read(box := whole_box(source.shape))
     values = values() if isinstance(values, Task) else values
     share = answer(values, Job(box, question.kernel, question.arguments(None), (), reading))
     arrays = dict(enumerate(share.blocks.values()))
@@ -102,7 +99,7 @@ def ask_tiles(
     question: Question,
     reading: Reading,
     label: str,
-    load: Load,
+    budget: Budget,
     advance: Callable[[int], None],
     added: Callable[[], None] | None,
 ) -> None:
@@ -115,6 +112,8 @@ def ask_tiles(
         for box, where in zip(tally.boxes[tally.done :], places[tally.done :])
     )
     total = _Total(tally, outputs, places, reading.dtype, saved=added is not None)
+    largest = max(map(volume, tally.boxes))
+    load = sizing.load(scheduler.source, budget, scheduler, len(places), largest, total.saved)
     shares = scheduler.run(jobs, label, load, advance, None if added else total.lay)
     with serial_blas(), np.errstate(all="ignore"), closing(shares):
         for share, count in shares:

@@ -1,11 +1,13 @@
 """What a pass can ask, and how each question splits over tiles."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtensor.blocked.tasks import Kernel
+from dtensor.kernels.cells import kept_shape
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array, Box, Factors
@@ -18,6 +20,13 @@ class Output(NamedTuple):
     modes: tuple[int | None, ...]
     """The tensor's mode that each axis runs along, if any. A tile adds to its own rows there."""
 
+    @classmethod
+    def keeping(cls, shape: Sequence[int], kept: Modes) -> "Output":
+        """Sums over all but the kept modes, which broadcast against a tensor of this shape."""
+        return cls(
+            kept_shape(shape, kept), tuple(m if m in kept else None for m in range(len(shape)))
+        )
+
 
 class Question:
     """A block method, with arguments for the whole tensor that can be cut down to any tile."""
@@ -29,8 +38,9 @@ class Question:
     whole: Modes = ()
     """The modes that every tile must span."""
 
-    def __init__(self) -> None:
-        self._rows: dict[tuple[int, int], Array] = {}
+    @cached_property
+    def _rows(self) -> dict[tuple[int, int], Array]:
+        return {}
 
     @property
     def name(self) -> str:
@@ -38,7 +48,7 @@ class Question:
 
     def arguments(self, box: Box | None) -> tuple[Any, ...]:
         """For the kernel on this tile, or with `None` on the whole tensor."""
-        raise NotImplementedError
+        return ()
 
     def outputs(self, shape: Sequence[int]) -> list[Output]:
         raise NotImplementedError
@@ -64,7 +74,6 @@ class Question:
 
 class _Contraction(Question):
     def __init__(self, factors: Factors, keeps: Sequence[Modes]) -> None:
-        super().__init__()
         self.keeps = keeps
         self.factors = [
             None if all(mode in kept for kept in keeps) else f for mode, f in enumerate(factors)
@@ -112,9 +121,6 @@ class Whole(Question):
 
     kernel = "whole"
 
-    def arguments(self, box: Box | None) -> tuple[Any, ...]:
-        return ()
-
     def outputs(self, shape: Sequence[int]) -> list[Output]:
         return [Output(tuple(shape), tuple(range(len(shape))))]
 
@@ -134,7 +140,6 @@ class Gram(Question):
     kernel = "gram"
 
     def __init__(self, mode: int, basis: Array | None) -> None:
-        super().__init__()
         self.whole, self.basis = (mode,), basis
 
     def arguments(self, box: Box | None) -> tuple[Any, ...]:
@@ -148,7 +153,6 @@ class PowerStep(Question):
     kernel = "power_step"
 
     def __init__(self, mode: int, rows: Array) -> None:
-        super().__init__()
         self.mode, self.rows = mode, rows
         self.whole = tuple(m for m in range(rows.ndim) if m != mode)
 
@@ -164,7 +168,6 @@ class Residual(Question):
     kernel = "residual"
 
     def __init__(self, form: Form) -> None:
-        super().__init__()
         self.form, self.factors = form, form.factors
 
     def arguments(self, box: Box | None) -> tuple[Any, ...]:
@@ -202,7 +205,6 @@ class Fibres(Question):
 
     def __init__(self, mode: int, pencils: dict[Modes, Sequence[Array]]) -> None:
         """`pencils` maps each pencil's first index in the other modes to indices inside it."""
-        super().__init__()
         self.mode, self.pencils = mode, pencils
         ends = np.cumsum([len(index[0]) for index in pencils.values()]).tolist()
         self._columns = dict(zip(pencils, map(slice, [0, *ends], ends)))

@@ -134,12 +134,10 @@ class Reader:
             meter.show(meter.passes - (share or 1.0) + read / self.size)
 
         label = f"{self.name}_{question.name}"
-        sizes = len(tally.boxes), max(map(volume, tally.boxes))
-        load = sizing.load(source, self.budget, scheduler, *sizes, journal is not None)
         reading = reading._replace(measure=tally.measure)
         try:
             added = None if journal is None else journal.changed
-            ask_tiles(scheduler, tally, question, reading, label, load, advance, added)
+            ask_tiles(scheduler, tally, question, reading, label, self.budget, advance, added)
         except GapFound as gap:
             if journal is not None:
                 journal.end(replace(tally, gap=str(gap)))

@@ -26,10 +26,8 @@ class Tiling(NamedTuple):
 def plan(
     source: Source, budget: Budget, scheduler: Scheduler, question: Question, gaps: bool
 ) -> Tiling:
-    threads, most = (
-        scheduler.threads * scheduler.workers,
-        _here(budget, scheduler).tile(scheduler.threads),
-    )
+    threads = scheduler.threads * scheduler.workers
+    most = _here(budget, scheduler).tile(scheduler.threads)
     if source.resident and source.dtype.itemsize >= 4 and not gaps:  # read in place, never held
         most += most + most // 4
     # Each thread gets equally many tiles, so that none idles at the end.
@@ -72,11 +70,7 @@ def require_chunk(source: Source, budget: Budget, scheduler: Scheduler) -> None:
     what = f"a chunk of shape {source.chunk_shape}"
     _require_of_workers(nbytes, scheduler, what, "use smaller chunks")
     if (budget.strict or not scheduler.remote) and nbytes > budget.aim and nbytes > budget.limit:
-        has = "the memory budget is" if budget.strict else "this machine has"
-        raise MemoryError(
-            f"Reading {what} takes {format_bytes(nbytes)}, but {has} "
-            f"{format_bytes(budget.limit)}. Allow more memory, or use smaller chunks."
-        )
+        raise budget.refusal(f"Reading {what} takes {format_bytes(nbytes)}", "use smaller chunks")
 
 
 def _require_of_workers(nbytes: int, scheduler: Scheduler, what: str, remedy: str) -> None:

@@ -116,8 +116,7 @@ def entries(tensor: BlockedTensor, index: Index, sparing: bool) -> Array:
     edges = source.edges
     if not sparing:
         cuts = tiling.plan_cuts(source, _tile_bytes(tensor), [0] * tensor.ndim)
-        starts = zip(*map(_corner, tiling.tiles(source, cuts)))
-        edges = [np.unique([*s, n]) for s, n in zip(starts, tensor.shape)]
+        edges = tiling.grid(source, cuts)
     boxes, members, local = zip(*_groups(edges, index))
     question = _Entries(dict(zip(map(_corner, boxes), local)))
     values = np.empty(len(index[0]))
@@ -125,12 +124,7 @@ def entries(tensor: BlockedTensor, index: Index, sparing: bool) -> Array:
     return values
 
 
-def _ask(
-    tensor: BlockedTensor,
-    question: Question,
-    boxes: list[Box] | None,
-    read: int,
-) -> Array:
+def _ask(tensor: BlockedTensor, question: Question, boxes: list[Box] | None, read: int) -> Array:
     return tensor.ask(question, boxes, read / tensor.size)[0].astype(np.float64, copy=False)
 
 
@@ -158,7 +152,6 @@ class _AlongMode(Question):
     """A question whose answer has a row for each index of one mode."""
 
     def __init__(self, mode: int, rank: int) -> None:
-        super().__init__()
         self.mode, self.rank = mode, rank
 
     def across(self, box: Box) -> Box:
@@ -199,7 +192,6 @@ class _Entries(Question):
     kernel = staticmethod(sketches.entries)
 
     def __init__(self, tiles: dict[Any, Index]) -> None:
-        super().__init__()
         self.tiles = tiles
         ends = np.cumsum([len(index[0]) for index in tiles.values()]).tolist()
         self.spans, self.count = dict(zip(tiles, map(slice, [0, *ends], ends))), ends[-1]

@@ -66,7 +66,6 @@ class _OnSlices(Question):
     kernel = staticmethod(project_slices)
 
     def __init__(self, question: Projection, slices: Slices) -> None:
-        super().__init__()
         self.question, self.slices = question, slices
 
     def _local(self, box: Box) -> Box:

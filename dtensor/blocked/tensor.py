@@ -8,7 +8,7 @@ import numpy as np
 
 from dtensor.blocked import sampling, tiling
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
-from dtensor.blocked.derived import Cut, Derived
+from dtensor.blocked.derived import Cut, Derived, unchanged
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.joining import join
 from dtensor.blocked.passes import Meter
@@ -144,9 +144,9 @@ class BlockedTensor(Reader):
         import sparse
 
         self.meter.charge(1)
-        edges = self.source.edges
-        boxes = tiling.tiles(self.source, [len(e) - 1 for e in edges])
-        whole = join(Scheduler(self.source).each(_same, boxes, f"{self.name}_gather"), edges)
+        source = self.source
+        boxes = tiling.tiles(source, [len(e) - 1 for e in source.edges])
+        whole = join(Scheduler(source).each(unchanged, boxes, f"{self.name}_gather"), source.edges)
         assert isinstance(whole, Entries)
         fill = np.nan if whole.absent_missing else 0.0
         data = whole.data.astype(np.float64)
@@ -245,9 +245,10 @@ class BlockedTensor(Reader):
             cuts = tiling.plan_cuts(self.source, self.budget.tile(2), widths, modes)
         return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
 
-    def surveyed(self, gaps: Gaps, squares: float, unit: float) -> None:
+    def surveyed(self, gaps: Gaps, squares: float, unit: float) -> Gaps:
         """Take note of a survey, whose sum of `squares` is of the values times `unit`."""
         self.gaps, self.scale, self.known_energy = gaps, unit, squares
+        return gaps
 
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""
@@ -266,10 +267,6 @@ class BlockedTensor(Reader):
         """Spend a pass, if no other has yet checked what another run learnt."""
         if self._hearsay:
             self.project([np.zeros((n, 1)) for n in self.shape])
-
-
-def _same(values: Any) -> Any:
-    return values
 
 
 def as_blocked(x: Any, memory: int | None = None, meter: Meter | None = None) -> BlockedTensor:

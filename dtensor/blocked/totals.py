@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtensor.blocked.derived import Cut
+from dtensor.blocked.derived import Cut, unchanged
 from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.tensor import BlockedTensor
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.products import Array, Box, energy
+from dtensor.kernels.products import Array, Box, energy, whole_box
 from dtensor.kernels.sparse import Entries, SparseBlock
 
 
@@ -47,7 +47,7 @@ def survey(
 
     This is one pass, whether or not the tensor turns out to have gaps.
     """
-    reader = tensor.mapped(_unchanged)
+    reader = tensor.mapped(unchanged)
     if not reader.is_sparse:
         reader.accept_gaps()
     question = _Survey(tensor.shape, function, outputs, cut)
@@ -61,17 +61,8 @@ def totals(
 
     The sums broadcast against the tensor.
     """
-    modes = range(tensor.ndim)
-    outputs = [
-        Output(cells.kept_shape(tensor.shape, kept), tuple(m if m in kept else None for m in modes))
-        for each in keeps
-        for kept in each
-    ]
+    outputs = [Output.keeping(tensor.shape, kept) for each in keeps for kept in each]
     return survey(tensor, partial(_sum_terms, terms, keeps), outputs, cut)
-
-
-def _unchanged(block: Array | Entries) -> Array | Entries:
-    return block
 
 
 def _sum_terms(
@@ -98,9 +89,8 @@ class _Survey(Question):
     def __init__(
         self, shape: Sequence[int], function: Function, outputs: Sequence[Output], cut: Cut | None
     ) -> None:
-        super().__init__()
         self.kernel, self._function, self._outputs, self._cut = totals_of, function, outputs, cut
-        self._everything = tuple(slice(0, n) for n in shape)
+        self._everything = whole_box(shape)
         kept = {mode for output in outputs for mode in output.modes}
         self.summed = tuple(mode for mode in range(len(shape)) if mode not in kept)
         # Tiles are planned as for a contraction with one column.

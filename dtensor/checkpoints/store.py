@@ -55,7 +55,9 @@ class Store:
         """Segments, with how many answers each holds: other runs', and this run's."""
         self._locks = ExitStack()
         self._began = self._due = time.monotonic()
-        self._spent = self._before = 0.0
+        self.seconds = 0.0
+        """That earlier runs spent on this fit."""
+        self._spent = 0.0
         self._unsaved = self._failing = False
         self._claim: str | None = None
         """Marks the root that this run has tried to create, until the folder is known to be its."""
@@ -97,11 +99,6 @@ class Store:
             f"The checkpoint {self.folder} is of {difference}. Repeat the call that made it, "
             "choose another path, or delete it."
         )
-
-    @property
-    def seconds(self) -> float:
-        """That earlier runs spent on this fit."""
-        return self._before
 
     def swept(self, sweep: dict[str, Any]) -> None:
         """A sweep has ended, which makes its passes' answers needless."""
@@ -165,15 +162,14 @@ class Store:
 
     def _write_root(self, state: dict[str, Any], **metadata: Any) -> None:
         arrays, metadata["state"] = pack(state)
-        metadata["seconds"] = self._before + time.monotonic() - self._began
+        metadata["seconds"] = self.seconds + time.monotonic() - self._began
         metadata["identity"] = self._identity
         bundle.write(self.folder, KIND, arrays, metadata, overwrite=True)
 
     def _create(self) -> None:
         """The first write. If it is late, the folder may hold what a fault hid at the start."""
-        if not _unclaimed(self.folder) and self._claim != bundle.read(self.folder, KIND)[1].get(
-            "claim"
-        ):
+        folder = self.folder
+        if not _unclaimed(folder) and self._claim != bundle.read(folder, KIND)[1].get("claim"):
             raise FileExistsError("it holds another run, which this one has not carried on from")
         state = {"sweep": None, "pass": None}
         self._write_root(state, segments=[], finished=False, claim=self._claim)
@@ -199,7 +195,7 @@ class Store:
         if difference := identity.difference(metadata["identity"], source, self.settings):
             raise self.refusal(difference)
         self._identity, self.finished = metadata["identity"], metadata["finished"]
-        self._before, self._earlier = metadata["seconds"], metadata["segments"]
+        self.seconds, self._earlier = metadata["seconds"], metadata["segments"]
         state = unpack(arrays, metadata["state"])
         self.sweep, last = state["sweep"], state["pass"]
         self._ledger = Ledger(source, budget, state.get("ledger"))

@@ -81,13 +81,8 @@ def _add_fit_options(parser: argparse.ArgumentParser, methods: str) -> None:
     add = parser.add_argument
     add("--method", help=f"{methods} (default auto)")
     modes: dict[str, Any] = {"type": _modes, "metavar": "MODES"}
-    add(
-        "--nonnegative",
-        nargs="?",
-        const=True,
-        help="keep all factors, or these, at least 0",
-        **modes,
-    )
+    signs = "keep all factors, or these, at least 0"
+    add("--nonnegative", nargs="?", const=True, help=signs, **modes)
     add("--center", help="subtract the mean across these modes, such as 0,2 or time", **modes)
     add("--scale", help="give each slice of these modes unit root mean square", **modes)
     add("--ridge", type=float, help="a penalty on the factors' squared norms")

@@ -33,14 +33,14 @@ def fit(
 ) -> int:
     from dtensor.cli import describe
     from dtensor.models.saving import KIND
-    from dtensor.storage import bundle, folder
+    from dtensor.storage import bundle
 
     _check_apart(source, output)
     if "checkpoint" in options:
         _check_apart(source, options["checkpoint"], "checkpoint")
         _check_apart(options["checkpoint"], output, "output", "checkpoint")
         _check_apart(output, options["checkpoint"], "checkpoint", "output")
-    bundle.check_destination(folder.Folder(output), KIND, overwrite=overwrite)
+    bundle.check_destination(bundle.Folder(output), KIND, overwrite=overwrite)
     x = _open(source, variable)
     with _scheduler(options) as client:
         if client is not None and not quiet:
@@ -125,9 +125,9 @@ def reconstruct(
 
 
 def _is_model(path: str) -> bool:
-    from dtensor.storage import bundle, folder
+    from dtensor.storage import bundle
 
-    return bundle.is_bundle(folder.Folder(path))
+    return bundle.is_bundle(bundle.Folder(path))
 
 
 def _open(path: str, variable: str | None) -> Any:

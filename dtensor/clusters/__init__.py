@@ -136,10 +136,7 @@ def _job_cluster(
     lifetime = seconds - stagger - min(seconds // 4, 120)
     arguments = ["--lifetime", f"{lifetime}s", "--lifetime-stagger", f"{stagger}s"]
     arguments += ["--dashboard-address", "127.0.0.1:0", *settings.pop("worker_extra_args", ())]
-    scheduler = {
-        "dashboard_address": f"127.0.0.1:{port:d}",
-        **settings.pop("scheduler_options", {}),
-    }
+    scheduler = {"dashboard_address": f"127.0.0.1:{port:d}"} | settings.pop("scheduler_options", {})
     require("cryptography", "cluster")
     return getattr(require("dask_jobqueue", "cluster"), _SYSTEMS[system])(
         cores=options.integer(threads, "threads"),

@@ -148,11 +148,8 @@ def joined(old: Labels | None, new: Labels | None, mode: int) -> Labels | None:
 def is_pair(model: Any) -> bool:
     if not isinstance(model, list | tuple):
         return True
-    return (
-        len(model) == 2
-        and isinstance(model[1], list | tuple)
-        and all(f is None or np.ndim(f) == 2 for f in model[1])
-    )
+    nested = len(model) == 2 and isinstance(model[1], list | tuple)
+    return nested and all(f is None or np.ndim(f) == 2 for f in model[1])
 
 
 def _is_unnamed(dim: Hashable) -> bool:

@@ -106,9 +106,8 @@ def slice_energies(form: Form, kept: Modes) -> Array:
     others = [m for m in range(len(shape)) if m not in kept]
     if isinstance(form, Kruskal):
         rows = khatri_rao([form.factors[m] for m in kept]) * form.weights
-        gram = np.ones((rows.shape[1],) * 2)
-        for m in others:
-            gram *= form.factors[m].T @ form.factors[m]
+        grams = (form.factors[m].T @ form.factors[m] for m in others)
+        gram = math.prod(grams, start=np.ones((rows.shape[1],) * 2))
         return np.vecdot(rows @ gram, rows).reshape(shape)
     triangles: list[Any] = [
         None if f is None or m in kept else np.linalg.qr(f, mode="r")

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dtensor import options
 from dtensor.io.coordinates import to_coo
 from dtensor.io.extras import require
 
@@ -49,10 +50,8 @@ def from_frame(
     pd, xr = require("pandas", "sparse"), require("xarray", "sparse")
     if not isinstance(df, pd.DataFrame):
         raise TypeError(f"Expected a pandas DataFrame, but got a {type(df).__name__}.")
-    if absent not in ("zero", "missing"):
-        raise ValueError(f"absent must be 'zero' or 'missing', not {absent!r}.")
-    if duplicates not in ("error", "sum", "mean"):
-        raise ValueError(f"duplicates must be 'error', 'sum' or 'mean', not {duplicates!r}.")
+    options.choice(absent, "absent", ("zero", "missing"))
+    options.choice(duplicates, "duplicates", ("error", "sum", "mean"))
     if isinstance(modes, str) or len(modes) < 2 or len({*modes, value}) != len(modes) + 1:
         raise ValueError(f"modes must list two or more different columns, not `value`: {modes!r}.")
     if len(df) == 0:

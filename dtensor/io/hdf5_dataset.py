@@ -106,12 +106,8 @@ class Hdf5Dataset(Stored):
         prefixes = prefix.replace("${ORIGIN}", beside).split(os.pathsep)
         places = [os.path.join(prefixes[0], name)]
         if virtual:
-            folders = [
-                *filter(None, prefixes),
-                beside,
-                "",
-                os.path.dirname(os.path.realpath(self.path)),
-            ]
+            resolved = os.path.dirname(os.path.realpath(self.path))
+            folders = [*filter(None, prefixes), beside, "", resolved]
             short = os.path.basename(name) if os.path.isabs(name) else name
             places = [name] * os.path.isabs(name) + [os.path.join(f, short) for f in folders]
         if found := next(filter(os.path.isfile, places), None):
@@ -150,11 +146,8 @@ class Hdf5Dataset(Stored):
 
     def _confirm_parts(self, region: Region | None = None) -> None:
         for name, file, source, bounds, size in self.parts:
-            if (
-                region
-                and bounds
-                and any(s.stop <= a or b < s.start for s, a, b in zip(region, *bounds))
-            ):
+            spans = zip(region, *bounds) if region and bounds else ()
+            if any(rows.stop <= first or last < rows.start for rows, first, last in spans):
                 continue
             if name != ".":
                 file.require_in_place()

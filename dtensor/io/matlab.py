@@ -20,9 +20,8 @@ from dtensor.io.hdf5_dataset import Hdf5Dataset, hdf5_file
 from dtensor.io.stored import Reversed
 from dtensor.io.variables import choose, listing, text
 
-_NUMERIC = {"double", "single", "logical"} | {
-    f"{u}int{8 << n}" for u in ("", "u") for n in range(4)
-}
+_NUMERIC = {"double", "single", "logical"}
+_NUMERIC |= {f"{u}int{8 << n}" for u in ("", "u") for n in range(4)}
 _MODELS = ("ktensor", "ttensor")  # one of their parts would pass for the data
 _DATA_CLASSES = ("tensor", "sptensor", "table", "timetable", "dataset")
 
@@ -60,16 +59,10 @@ def open_mat5(path: Path, variable: str | None) -> Any:
                 found = read()
         return {_name(k, v): _tree(v) for k, v in found.items() if not k.startswith("__")}
 
+    damage = OSError, IndexError, TypeError, ValueError, zlib.error, scipy.io.matlab.MatReadError
     try:
         tree = (variable and load([variable.strip("/").split("/")[0]])) or load(None)
-    except (
-        OSError,
-        IndexError,
-        TypeError,
-        ValueError,
-        zlib.error,
-        scipy.io.matlab.MatReadError,
-    ) as error:
+    except damage as error:
         raise ValueError(f"{path} is a truncated or damaged .mat file: {error}") from error
     return _open_entry(path, tree, variable)
 

@@ -33,10 +33,9 @@ class _Header(NamedTuple):
 
 
 def open_tns(path: Path, gzipped: bool) -> Any:
+    opener = gzip.open if gzipped else open
     try:
-        with (gzip.open if gzipped else open)(
-            path, "rt", encoding="utf-8-sig", errors="replace"
-        ) as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
             lines = ((n, line) for n, line in enumerate(file, 1) if _fields(line))
             top = list(itertools.islice(lines, 5))
             header = _header(top, path)
@@ -86,9 +85,8 @@ def _header(top: list[tuple[int, str]], path: Path) -> _Header:
         return _Header(top[last][0], shape=tuple(second), entries=count[0] if count else None)
     if len(first) >= 2 and {len(row) for row in rows[1:]} == {len(first) + 1}:
         number, line = top[0]
-        if not re.fullmatch(
-            r"\d+([ \t,;]|  +)(\d+\1)*\d+ *\n", line
-        ):  # an entry with an empty cell
+        # It may instead be an entry with an empty cell.
+        if not re.fullmatch(r"\d+([ \t,;]|  +)(\d+\1)*\d+ *\n", line):
             raise ValueError(
                 f"{path}, line {number}: a column is empty or no number: {line[:80]!r}"
             )

@@ -113,7 +113,6 @@ def _decode(xr: Any, name: str, dims: Any, values: Any, attrs: Mapping[str, Any]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)
         try:
-            labels = xr.decode_cf(alone).variables["labels"]
+            return xr.decode_cf(alone).variables["labels"]
         except (ValueError, OverflowError):  # "months since" names no dates; keep the numbers
-            labels = xr.decode_cf(alone, decode_times=False).variables["labels"]
-    return labels
+            return xr.decode_cf(alone, decode_times=False).variables["labels"]

@@ -105,9 +105,6 @@ def _uncached(store: Any) -> Any:
     fs = getattr(store, "fs", None)
     if not isinstance(cache := getattr(fs, "sync_fs", fs), CachingFileSystem):
         return store
-    fs = (
-        cache.fs
-        if cache.fs.async_impl and cache.fs.asynchronous
-        else AsyncFileSystemWrapper(cache.fs, asynchronous=True)
-    )
+    if not ((fs := cache.fs).async_impl and fs.asynchronous):
+        fs = AsyncFileSystemWrapper(fs, asynchronous=True)
     return FsspecStore(fs, True, store.path)

@@ -128,12 +128,8 @@ def _dimensions(array: Any) -> tuple[str, ...] | None:
 
 def _keeps_fill(array: Any) -> bool:
     """In format 2, xarray keeps `_FillValue` as the array's own fill value."""
-    attrs = array.attrs
-    return (
-        array.metadata.zarr_format == 2
-        and "_ARRAY_DIMENSIONS" in attrs
-        and "_FillValue" not in attrs
-    )
+    by_xarray = array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in array.attrs
+    return by_xarray and "_FillValue" not in array.attrs
 
 
 def _fill_is_zero(array: Any) -> bool:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from dtensor.kernels import pieces, products
-from dtensor.kernels.forms import Form, Kruskal, Tucker
+from dtensor.kernels.forms import Form, Kruskal
 from dtensor.kernels.pieces import PIECE_BYTES
 from dtensor.kernels.products import Array, Factors, boxes, energy, run_shape, storage_axes, without
 from dtensor.kernels.reading import Reading
@@ -121,11 +122,8 @@ class DenseBlock:
         axis, dtype = self._position[mode], self.reading.dtype
         matrix = np.ascontiguousarray(products.unfold(rows.transpose(self._order), axis), dtype)
         steps = list(self._stored.shape)
-        image, total, norm = (
-            np.empty((len(matrix), steps[axis]), dtype),
-            np.zeros(matrix.shape),
-            0.0,
-        )
+        image = np.empty((len(matrix), steps[axis]), dtype)
+        total, norm = np.zeros(matrix.shape), 0.0
         steps[axis] = max(PIECE_BYTES // matrix[0].nbytes, 4 * len(matrix))
         for box in boxes(self._stored.shape, steps):
             slices = products.unfold(self._convert(self._stored[box]), axis)
@@ -142,11 +140,9 @@ class DenseBlock:
 
     def residual(self, form: Form) -> list[Array]:
         """The squared distance to `form`, from the differences themselves."""
-        factors = [form.factors[m] for m in self._order]
-        if isinstance(form, Tucker):
-            form = Tucker(np.ascontiguousarray(form.core.transpose(self._order)), factors)
-        else:
-            form = Kruskal(form.weights, [form.factors[m] for m in self._order])
+        head = form.head if isinstance(form, Kruskal) else form.head.transpose(self._order)
+        factors: list[Any] = [form.factors[m] for m in self._order]
+        form = type(form)(np.ascontiguousarray(head), factors)
         steps = run_shape([min(size, 2048) for size in self._stored.shape], PIECE_BYTES // 16)
         distance = norm = 0.0
         for box in boxes(self._stored.shape, steps):

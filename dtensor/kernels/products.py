@@ -147,6 +147,10 @@ def run_shape(shape: Sequence[int], entries: int) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, n) for n in shape)
+
+
 def volume(box: Box) -> int:
     return math.prod(rows.stop - rows.start for rows in box)
 

@@ -104,7 +104,7 @@ class SparseBlock:
                 pieces = (view.reshape(len(view), -1) @ matrix for view in views)
                 results[kept] = np.concatenate(list(pieces))
             elif kept or len(modes) < len(factors):
-                results[kept] = self._view(factors, kept)
+                results[kept] = next(self._slabs(factors, kept, math.inf))[1]
             else:
                 # A view with one mode kept costs far less per nonzero than the core itself.
                 known = [k[0] for k, a in zip(keeps, against) if k in results and a is None]
@@ -205,9 +205,6 @@ class SparseBlock:
                 out[rows[inside] - start * inner, 0] = self.data[inside]
             shape = [count, *sizes[1:], *widths] if free else widths
             yield slice(start, start + count), out.reshape(shape).transpose(axes)
-
-    def _view(self, factors: Factors, kept: Modes) -> Array:
-        return next(self._slabs(factors, kept, math.inf))[1]
 
 
 def _distance(form: Form, coords: Sequence[Array], data: Array) -> float:

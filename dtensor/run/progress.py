@@ -56,14 +56,7 @@ class Progress:
         self._bar.set_postfix_str(", ".join(status), refresh=False)
         self._bar.update(max(round(1000 * (passes - number + 1)) - self._bar.n, 0))
 
-    def swept(
-        self,
-        sweeps: int,
-        error: float,
-        passes: float,
-        left: float | None = None,
-        name: str = "error",
-    ) -> None:
+    def swept(self, sweeps: int, error: float, passes: float, left: int | None, name: str) -> None:
         """`left` is the number of sweeps that are likely to follow, if that can be told."""
         now = time.monotonic()
         self._end = -math.inf if left is None else now + left * (now - self._sweep_ended)

@@ -36,10 +36,8 @@ class Folder:
             connect = partial(fsspec.url_to_fs, self.name, **(storage_options or {}))
             self.fs, self.root = retried(connect, f"Cannot open {self}")
         else:
-            self.fs, self.root = (
-                LocalFileSystem(),
-                Path(self.name).expanduser().resolve().as_posix(),
-            )
+            self.fs = LocalFileSystem()
+            self.root = Path(self.name).expanduser().resolve().as_posix()
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.fs.invalidate_cache()
 
