@@ -1,5 +1,7 @@
 """Plans against measured memory, tasks and passes; and the progress bar."""
 
+import warnings
+
 import dask
 import dask.array as da
 import numpy as np
@@ -127,3 +129,24 @@ def test_a_plan_does_not_list_the_tiles(model, monkeypatch):
     found = plan(x, 10, model=model)
     assert 1 <= found.tasks * np.prod(found.tile, dtype=float) / 1e15 < 8  # uneven in 3 modes
     assert 4 * np.prod(found.tile) <= Budget().tile(1)
+
+
+@pytest.mark.parametrize("model", ["tucker", "cp"])
+@pytest.mark.parametrize("kind", ["small", "large", "sparse", "lazy sparse"])
+def test_the_default_takes_the_planned_passes_within_a_factor_of_two(model, kind):
+    x = oracles.low_rank((20, 20, 20) if kind == "small" else (90, 80, 70), (3, 3, 3), 0.1)
+    if "sparse" in kind:
+        x = pytest.importorskip("sparse").COO(np.where(x > 2 * x.std(), x, 0))
+        x = da.from_array(x, 45, asarray=False) if "lazy" in kind else x
+    with warnings.catch_warnings(action="ignore"):
+        ratio = getattr(dt, model)(x, 3).report.passes / plan(x, 3, model=model).passes
+    assert 0.5 <= ratio <= 2 if kind == "large" else ratio == 1
+
+
+def test_a_plan_says_what_gaps_would_cost_and_does_not_look_for_them(monkeypatch):
+    monkeypatch.setattr("dtensor.blocked.coverage.survey", None)
+    for model in "tucker", "cp":
+        assert "With gaps" in repr(plan(lazy((90, 80, 70), 30), 3, model=model))
+    assert plan(lazy((90, 80, 70), 30), 3, method="hosvd").notes == ()
+    known = pytest.importorskip("sparse").random((99, 99, 99), 0.3, fill_value=np.nan)
+    assert plan(known, 3).passes > 10

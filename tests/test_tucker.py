@@ -1,3 +1,5 @@
+import re
+
 import dask.array as da
 import numpy as np
 import oracles
@@ -187,3 +189,44 @@ def test_ranks_near_the_sizes_end_close_to_the_best(decaying):
 def test_the_sample_is_not_wasted_on_a_sliver_of_a_chunk(seed):
     source = Counted(low_rank((161, 161, 161), (5, 5, 5), noise=0.1), 40)
     assert dt.tucker(source.dask, 5, seed=seed).report.passes < 2.25
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("shape", "true", "rank"), [((68, 94, 47), 6, 5), ((30, 40, 35), 8, 5), ((3000, 14, 12), 6, 5)]
+)
+def test_a_rank_below_the_true_one_drops_the_weakest_components(shape, true, rank, seed):
+    rng = np.random.default_rng([seed, true])
+    factors = [rng.normal(size=(n, true)) for n in shape]
+    x = Kruskal(np.ones(true), factors).dense()
+    strongest = np.argsort(-np.prod([np.linalg.norm(f, axis=0) for f in factors], axis=0))[:rank]
+    best = dt.tucker(x, rank, method="hooi", init=[f[:, strongest] for f in factors]).error
+    model = dt.tucker(np.moveaxis(x, 0, seed % 3).copy(), rank, seed=seed)
+    assert model.error < 1.002 * best
+    assert "more starts" in " ".join(model.report.decisions)
+
+
+def test_a_tensor_that_is_kept_converges_tightly(decaying):
+    x = decaying[:40, :40, :40]
+    assert dt.tucker(x, 6).error < (1 + 2e-5) * dt.tucker(x, 6, tol=1e-12).error
+
+
+def test_limits_that_do_not_bind_change_nothing(noisy):
+    free = dt.tucker(noisy[0], (6, 5, 4))
+    assert dt.tucker(noisy[0], (6, 5, 4), max_passes=3, max_sweeps=2).error == free.error
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "memory", "choice"),
+    [
+        ((90, 80, 70), 4, None, "a sample of fibres"),
+        ((4000, 12, 10), 3, None, "updates mode 0 and contracts it"),
+        ((120, 110, 100), 4, "1MiB", "all modes at once"),
+        ((150, 150, 150), 100, None, "Gram matrices cost less"),
+        ((90, 80, 70), (4, None, None), None, "singular vectors are the answer"),
+        ((40, 40, 40, 40), 4, None, r"modes \[\d, \d\] or"),
+    ],
+)
+def test_the_cheapest_path_is_taken_and_reported(shape, rank, memory, choice):
+    model = dt.tucker(low_rank(shape, (4,) * len(shape), noise=0.1), rank, memory=memory)
+    assert re.search(choice, " ".join(model.report.decisions))

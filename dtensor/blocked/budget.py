@@ -7,6 +7,7 @@ from dask.utils import format_bytes
 
 DEFAULT_AIM = 2**30
 _TILE_BYTES = 2**26
+_LEAST = 2**23  # a smaller budget is lost in the kernels' own pieces, and only steers the passes
 
 
 @cache
@@ -44,6 +45,20 @@ class Budget:
     def allows(self, nbytes: float) -> bool:
         """Whether the fit can hold an array of `nbytes` that it cannot do without."""
         return nbytes <= self.room or (not self.strict and nbytes <= _machine_memory() // 4)
+
+    @property
+    def workspace(self) -> int:
+        """For a solver's own arrays. The answer to a pass and a copy of it take the rest."""
+        return max(self.aim, _LEAST) // 2 if self.strict else self.aim
+
+    def holds(self, nbytes: float) -> bool:
+        """Whether a solver can have a workspace of `nbytes` that it would miss."""
+        return nbytes <= self.workspace or self.allows(nbytes / 2)
+
+    def require_total(self, nbytes: float) -> None:
+        if nbytes > max(self.limit, _LEAST):
+            need = f"Fitting a model of this rank needs about {format_bytes(int(nbytes))} of memory"
+            raise self.refusal(need, "lower the rank")
 
     def require(self, nbytes: float, what: str, remedy: str = "lower the rank") -> None:
         if not self.allows(nbytes):

@@ -132,13 +132,16 @@ class BlockedTensor(Reader):
             return np.where(self.observed().project([None] * self.ndim), values, np.nan)
         return values
 
+    def keeps_nonzeros(self, nbytes: float) -> bool:
+        """Whether so many bytes of them are worth a `load`."""
+        return nbytes <= min(_SMALL * 8 * (1 + self.ndim), self.budget.room)
+
     def _has_few_nonzeros(self) -> bool:
         if not self.is_sparse or not self.meter.allows(3):
             return False
         if not self.source.local and self.source.nbytes == self.size * self.source.dtype.itemsize:
             self.source.nbytes = round(self.observed().measure_energy()) * 8 * (1 + self.ndim)
-        few = self.source.nbytes <= min(_SMALL * 8 * (1 + self.ndim), self.budget.room)
-        return few and math.isfinite(self.measure_energy())
+        return self.keeps_nonzeros(self.source.nbytes) and math.isfinite(self.measure_energy())
 
     def _gathered(self) -> Source:
         import sparse

@@ -10,19 +10,20 @@ from dask.blockwise import Blockwise
 from dask.utils import format_bytes, key_split
 
 from dtensor import api, options
-from dtensor.blocked import sizing
+from dtensor.blocked import BlockedTensor, sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sources import InGraph, Source
 from dtensor.formats.units import Preprocessing
 from dtensor.planning import footprint
-from dtensor.planning.outline import cp_outline, tucker_outline
 from dtensor.run.fitting import Fit
 from dtensor.run.problems import cp_problem, tucker_problem
 from dtensor.solvers import methods
+from dtensor.solvers.outline import Outline
 
+_CHUNK_BYTES = 2**17  # a guess at the nonzeros in a lazy sparse chunk
 _MODELS: dict[str, tuple[Any, ...]] = {
-    "tucker": (api.tucker, tucker_problem, tucker_outline),
-    "cp": (api.cp, cp_problem, cp_outline),
+    "tucker": (api.tucker, tucker_problem),
+    "cp": (api.cp, cp_problem),
 }
 
 
@@ -36,7 +37,8 @@ class Plan:
     nbytes : int
         The data's size: what one pass reads.
     passes : float
-        For data close to the model. Harder data takes more sweeps.
+        That such a fit usually takes: up to half fewer on data close to the model, and up to
+        twice as many on hard data. `notes` say if gaps would change that.
     passes_per_sweep, most_passes : float
         What each further sweep adds, and the passes at which the fit's limits end it.
     tasks : int
@@ -129,7 +131,7 @@ def plan(
     )
     if model not in _MODELS:
         raise ValueError(f'model must be "tucker" or "cp", not {model!r}.')
-    call, pose, outline_of = _MODELS[model]
+    call, pose = _MODELS[model]
     given = inspect.signature(call).bind(x, rank, **fit_options)
     given.apply_defaults()
     fit = Fit(x, model, method, _with(options.Controls, given.arguments))
@@ -143,29 +145,39 @@ def plan(
     extra = 0
     if fit.center or fit.scale:  # a pass for the means and scales, and perhaps one for the error
         tensor, extra = Preprocessing().apply(tensor), 1 + bool(fit.scale or name == "one-pass")
+    fit.require_memory(problem, fit.tensor)
     fit.choose_precision(tensor)
     solver = fit.method.solver(tensor, problem)
-    outline = outline_of(tensor, problem, name, solver)
+    outline, most = solver.outline(), controls.max_sweeps or solver.max_sweeps
     passes = [footprint.of_pass(tensor, question, scheduler) for question in outline.questions]
 
-    answer = max(p.answer for p in passes)
-    client = footprint.of_solver(tensor, outline, answer, remote)
+    # During a pass the solver's workspace is free, and only its models remain.
+    reading = max(p.answer + p.shares + (0 if remote else p.reading) for p in passes)
+    client = max(outline.peak(tensor), outline.held // 2 + reading) + footprint.SCRATCH
+    if remote:  # a cluster's messages leave holes in the heap
+        client += outline.held
     if controls.checkpoint is not None:  # answers wait to be saved, and are packed for that
-        client += 4 * answer + footprint.of_solver(tensor, outline, 0, remote)
-    client += max(p.shares + (0 if remote else p.reading) for p in passes)
+        client += 4 * max(p.answer for p in passes) + outline.held + footprint.SCRATCH
 
-    def total(sweeps: int) -> float:
-        count = extra + outline.first + outline.each * (min(sweeps, most) - 1)
-        return min(count, controls.max_passes or math.inf)
+    def total(outline: Outline, sweeps: int | None = None) -> float:
+        sweeps = sweeps or (most if controls.tol == 0 else min(outline.sweeps, most))
+        return min(extra + outline._replace(sweeps=sweeps).passes, controls.max_passes or math.inf)
 
-    most = controls.max_sweeps or solver.max_sweeps
+    reads, notes = _reads(tensor, name, outline), _notes(source, problem)
+    if reads is not outline and source.sparse and not (source.local or tensor.is_small):
+        notes += (f"With too many nonzeros to keep, it takes about {total(outline):.0f} passes.",)
+    if not (tensor.has_gaps or tensor.is_sparse) and fit.takes_gaps():
+        tensor.has_gaps = True
+        count = total(_reads(tensor, name, fit.method.solver(tensor, problem).outline()))
+        if count > total(reads):
+            notes += (f"With gaps, which only a read can show, it takes about {count:.0f} passes.",)
     return Plan(
         model,
         name,
         source.nbytes,
-        passes=total(most if controls.tol == 0 else outline.sweeps),
-        passes_per_sweep=outline.each,
-        most_passes=total(most),
+        passes=total(reads),
+        passes_per_sweep=reads.each,
+        most_passes=total(reads, most),
         tasks=max(p.tasks for p in passes),
         tile=max((p.tile for p in passes), key=math.prod),
         workers=scheduler.workers * remote,
@@ -173,8 +185,20 @@ def plan(
         worker_memory=max(footprint.of_worker(tensor, p) for p in passes) if remote else 0,
         client_memory=client,
         upstream=_upstream(source),
-        notes=_notes(source, problem),
+        notes=notes,
     )
+
+
+def _reads(tensor: BlockedTensor, method: str, outline: Outline) -> Outline:
+    """The outline with the passes of a `load`, if the default would keep the tensor."""
+    source = tensor.source
+    chunks = math.prod(len(edges) - 1 for edges in source.edges)
+    nbytes = source.nbytes if source.local else chunks * _CHUNK_BYTES
+    few = source.sparse and tensor.keeps_nonzeros(nbytes)
+    if method != "auto" or not (tensor.is_small or few):
+        return outline
+    passes = 1 + tensor.has_gaps if tensor.is_small else 1 if source.local else 3
+    return outline._replace(first=passes, each=0)
 
 
 def _with(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The memory that a pass and a solver take. Each term is an upper estimate."""
+"""The memory that a pass takes. Each term is an upper estimate."""
 
 import math
 from typing import NamedTuple
@@ -11,13 +11,10 @@ from dtensor.blocked.passes import places_of
 from dtensor.blocked.questions import Question
 from dtensor.kernels.pieces import PIECE_BYTES
 from dtensor.kernels.products import Box, volume
-from dtensor.planning.outline import Outline
 
-_SCRATCH = PIECE_BYTES  # a kernel's cache-sized pieces
+SCRATCH = PIECE_BYTES  # a kernel's cache-sized pieces
 _RETAINED = 2**26  # freed memory that the allocator may keep
 _BOOKKEEPING = 4000  # bytes for each tile: its box, job and task
-_FACTOR_COPIES = 10  # the old state's, the new one's, and the workspace of their QR
-_CORE_COPIES = 19  # both as measured
 
 
 class Footprint(NamedTuple):
@@ -50,7 +47,7 @@ def of_pass(tensor: BlockedTensor, question: Question, scheduler: Scheduler) -> 
     return Footprint(
         tiles,
         tuple(rows.stop - rows.start for rows in box),
-        threads * (_read(tensor, box) + _work(tensor, question, box) + 2 * share + _SCRATCH),
+        threads * (_read(tensor, box) + _work(tensor, question, box) + 2 * share + SCRATCH),
         waiting + _BOOKKEEPING * tiles,
         (8 if sums else itemsize) * sum(math.prod(output.shape) for output in outputs),
     )
@@ -83,11 +80,3 @@ def _work(tensor: BlockedTensor, question: Question, box: Box) -> int:
     firsts = shrinks[: 2 if len(question.outputs(tensor.shape)) > 1 else 1]
     entries = 1.5 * min(sum(firsts), 4) * volume(box) + sum(rows * width for rows, width in pairs)
     return round(entries * tensor.precision.itemsize)
-
-
-def of_solver(tensor: BlockedTensor, outline: Outline, answer: int, remote: bool) -> int:
-    """Between passes: an answer and a rearranged copy, and the models."""
-    factors = sum(n * width for n, width in zip(tensor.shape, outline.widths) if width)
-    # A cluster's messages leave as many holes in the heap as lean sweeps save.
-    copies = _FACTOR_COPIES // (2 if outline.lean and not remote else 1)
-    return 2 * answer + 8 * (copies * factors + _CORE_COPIES * outline.core) + _SCRATCH

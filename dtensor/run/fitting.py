@@ -8,6 +8,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.reading import GapFound
 from dtensor.run.job import Job
 from dtensor.solvers import methods
+from dtensor.solvers.decisions import noting
 
 _SINGLE_TOL = 1e-6  # float32 products cannot show a smaller change
 
@@ -31,10 +32,20 @@ class Fit(Job):
         if reason := methods.refusal(self.kind, self.method, self._needs):
             raise ValueError(reason)
 
+    def takes_gaps(self) -> bool:
+        return not methods.refusal(self.kind, self.method, self._needs | {"gaps"})
+
     def require_gaps(self, gap: GapFound) -> None:
         """Refuse a gap that a read has met, unless the method supports gaps."""
         if reason := methods.refusal(self.kind, self.method, self._needs | {"gaps"}):
             raise ValueError(f"{gap} {reason}") from None
+
+    def require_memory(self, problem: Any, tensor: BlockedTensor) -> None:
+        """Refuse a fit that would exceed `memory`, by the estimate that `plan` gives."""
+        if tensor.budget.strict:
+            with noting(None):
+                outline = self.method.solver(tensor, problem).outline()
+            tensor.budget.require_total(outline.peak(tensor))
 
     def choose_precision(self, tensor: BlockedTensor) -> None:
         if not 0 < (self.controls.tol or 0) < _SINGLE_TOL:

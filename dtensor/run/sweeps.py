@@ -49,6 +49,7 @@ class Sweeps(Generic[M]):
                 stack.enter_context(serial_blas())
             if not tensor.source.local:
                 require_chunk(tensor.source, tensor.budget, Scheduler(tensor.source))
+            fit.require_memory(self.problem, tensor)
             if controls.checkpoint is not None:
                 from dtensor.checkpoints import Checkpoint  # it imports Zarr, which is slow to load
 
@@ -91,6 +92,7 @@ class Sweeps(Generic[M]):
 
         def choose(start: Any = None) -> Solver:
             if tensor.has_gaps:
+                self.fit.require_memory(self.problem, tensor)
                 coverage.survey(tensor)
             problem = self.problem if start is None else self.problem.starting_from(start)
             return self.fit.method.solver(tensor, problem)

@@ -17,7 +17,7 @@ from dtensor.kernels.gaps import design_matrix
 from dtensor.kernels.products import Array, Factors, energy, fold, unfold
 from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, widen
 from dtensor.solvers.decisions import decide, noting
-from dtensor.solvers.driver import Run, State, assess, iterate
+from dtensor.solvers.driver import Run, Solver, State, assess, iterate
 from dtensor.solvers.target import Target, coordinates, expanded
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
@@ -62,12 +62,16 @@ def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> C
         decide("Fewer than two passes are allowed, so the copy comes from one-pass sketches.")
         state = OnePass(tensor, ranks, seed).sweep(None, 0)
         return Copy(Target.copy(tensor, state.form, lost=state.error**2 * tensor.energy), state)
-    spare = max((w or 0) - (r or 0) for w, r in zip(widths, ranks))
-    solver, run = SubspaceIteration(tensor, ranks, seed, spare=spare, restart=False), Run()
+    solver, run = compression(tensor, ranks, widths, seed), Run()
     state = iterate(solver, solver.tol, _PASSES if tensor.ndim > 2 else solver.max_sweeps, run)
     return first_copy(
         tensor, replace(state, change=0.0 if run.stop_reason == "converged" else math.inf)
     )
+
+
+def compression(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Solver:
+    spare = max((w or 0) - (r or 0) for w, r in zip(widths, ranks))
+    return SubspaceIteration(tensor, ranks, seed, spare=spare, restart=False)
 
 
 def first_copy(tensor: BlockedTensor, state: State) -> Copy:

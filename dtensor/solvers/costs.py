@@ -17,6 +17,9 @@ from dtensor.solvers.target import Target
 Ranks = Sequence[int | None]
 
 _ROUND = 2**32  # that one descent may take before it reports back; some tenths of a second
+FETCH = 16  # multiply-adds that take as long as fetching an entry from memory
+_READ = 160  # or as reading one from storage
+_PASS = 2**25  # or as setting up a pass, and Python's part in a sweep
 _NONZERO = 16  # dense entries that cost as much as a nonzero, whose rows are fetched at random
 _MOST_STARTS = 8  # at once; Python's time for a step then equals the arithmetic on a usual copy
 _SAVING = 2  # a copy must cut a sweep's work by this, to repay the passes that make and mend it
@@ -44,6 +47,11 @@ def layout(tensor: BlockedTensor, ranks: Ranks, parameters: int) -> Layout:
             return found
     if tensor.has_gaps and (tensor.is_sparse or is_thin(tensor, parameters + _core(tensor, ranks))):
         return Layout(ranks, None)  # a Tucker model could not fill the gaps
+    return _compressed(tensor, ranks, None)
+
+
+def without_mask(tensor: BlockedTensor, ranks: Ranks) -> Layout:
+    """The `layout` of complete data, which takes no read."""
     return _compressed(tensor, ranks, None)
 
 
@@ -90,6 +98,16 @@ def _entries(tensor: BlockedTensor) -> float:
     return tensor.size
 
 
+def reading(tensor: BlockedTensor, columns: int) -> float:
+    """One pass that multiplies the tensor with so many columns."""
+    return _PASS + _entries(tensor) * ((FETCH if tensor.source.local else _READ) + columns)
+
+
+def affords_descent(tensor: BlockedTensor, step: float, columns: int) -> bool:
+    """Whether fifty steps of that cost take less than a round, or than a pass."""
+    return 50 * step <= max(_ROUND, reading(tensor, columns))
+
+
 def sweep(target: Target, columns: int) -> float:
     """For one model. With gaps, their pattern is multiplied with every pair of columns too."""
     entries = _entries(target.tensor)
@@ -100,8 +118,13 @@ def sweep(target: Target, columns: int) -> float:
 def starts(target: Target, columns: int) -> int:
     """How many to try at once. A trial takes some fifty steps."""
     affordable = _ROUND / (50 * sweep(target, columns))
-    held = 8 * 16 * sum(target.shape) * columns * (columns if target.has_gaps else 1)
-    return max(int(min(affordable, _MOST_STARTS, 4 * target.tensor.budget.room / held)), 1)
+    room = target.tensor.budget.workspace
+    return max(int(min(affordable, _MOST_STARTS, room / start_bytes(target, columns))), 1)
+
+
+def start_bytes(target: Target, columns: int) -> int:
+    """What one start holds at the peak, as measured. With gaps, each row has its own equations."""
+    return 8 * sum(target.shape) * columns * (40 + 8 * columns if target.has_gaps else 28)
 
 
 def steps(target: Target, columns: int, most: int) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Form, Kruskal
+from dtensor.solvers.outline import Outline, blanks, projection
 
 _ROUNDING = 16  # machine epsilons lost, at worst, in a difference of squared norms
 _EXACT = 1e-14  # an error that no further sweep is worth; long sums leave about a third of it
@@ -57,6 +58,10 @@ class Solver:
     def rng(self, *key: int) -> np.random.Generator:
         """Draws that depend only on the seed and `key`, so that a state needs no generator."""
         return np.random.default_rng([self.seed, *key])
+
+    def outline(self) -> Outline:
+        """What it will ask and hold, without a read. By default, a guess."""
+        return Outline([projection(blanks(self.tensor.shape, [1] * self.tensor.ndim))], 0, 2, 2, 10)
 
     def sweep(self, state: State | None, number: int) -> State:
         """The next state; the first, if `state` is `None`. Sweeps are numbered from 0."""
@@ -168,7 +173,8 @@ def share_of_error(gain: Any, objective: Any, total: float) -> Any:
 
 def relative_gain(tensor: BlockedTensor, gain: float, error: float) -> float:
     """The `share_of_error` of a fall in the squared distance."""
-    return float(share_of_error(gain / tensor.energy, error**2, 1.0)) if error else 0.0
+    squared = error**2 * tensor.energy
+    return float(share_of_error(gain, squared, tensor.energy)) if squared else 0.0
 
 
 def relative_fall(before: float, after: float) -> float:

@@ -19,6 +19,7 @@ from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
 from dtensor.solvers.driver import Solver, State, can_subtract, scored, share_of_error
+from dtensor.solvers.outline import Outline, held
 from dtensor.solvers.priors import Strength
 from dtensor.solvers.target import Target, coordinates, expanded
 from dtensor.solvers.tucker.truncation import Ranks
@@ -122,6 +123,24 @@ class Pipeline(Solver):
         steps = max(costs.steps(target, self.columns * len(models), most), min(most, 40))
         walks = descend(self.step(inner, tuning), walk, tol, steps)
         return [walk._replace(form=expanded(walk.form, bases)) for walk in walks]
+
+    def outline(self) -> Outline:
+        """Gaps are taken for scattered, since only a read shows where they lie."""
+        tensor, steps, gaps = self.tensor, self.step_outline(), self.tensor.has_gaps
+        widths = costs.without_mask(tensor, self.ranks).widths
+        if widths is None or (gaps and tensor.is_sparse):
+            return steps._replace(first=40 * steps.each)
+        start = copies.compression(tensor, self.ranks, widths, self.seed).outline()
+        wider = [w and r and w + r for w, r in zip(widths, self.ranks)]  # in a corrected copy
+        most, asked = max(steps.held, held(tensor.shape, wider, 9, 0)), steps.questions
+        if not gaps and self.layout.corrected:  # by then the views of the compression are gone
+            most, asked = most + start.held - start.peak(tensor), []
+        rounds = Outline(asked, most, 0, 1 + bool(self.loss), 10 if gaps else 2)
+        return rounds.after(start._replace(first=start.first + 6 * gaps))
+
+    def step_outline(self) -> Outline:
+        """Of steps on the data itself."""
+        raise NotImplementedError
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is None:

@@ -16,9 +16,11 @@ from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start, without
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import SAME, Momentum, Step, Walk, best_of, descend, stacked
+from dtensor.solvers.outline import Outline, held
 from dtensor.solvers.pipeline import Pipeline, Tuning
 from dtensor.solvers.problem import CpProblem
 from dtensor.solvers.target import Target, expanded
+from dtensor.solvers.tree import mttkrp_outline
 
 _SWEEPS_FIRST = 10  # of ALS, which is safer than Gauss-Newton far from a minimum
 _MOST_ROUNDS = 4
@@ -38,6 +40,15 @@ class DefaultCp(Pipeline):
         self.tuning = Tuning(shrinkage=self.penalties.shrinkage)
         self.ranks = [min(problem.rank, n) for n in tensor.shape]
         self.parameters = problem.rank * (sum(tensor.shape) - tensor.ndim + 1)
+
+    def step_outline(self) -> Outline:
+        tensor, data, rank = self.tensor, Target.of(self.tensor), self.columns
+        starts = min(costs.starts(data, rank), self.starts or math.inf)
+        together = round(starts * costs.start_bytes(data, rank))
+        free = self.penalties.smooth and not (tensor.has_gaps or tensor.is_sparse)
+        if free and self.layout.corrected:  # the starts then run in a copy's coordinates
+            together = min(together, held(tensor.shape, [rank] * tensor.ndim, 18, 0))
+        return mttkrp_outline(tensor, rank, 10)._replace(held=together)
 
     def given(self) -> Kruskal | None:
         return self.problem.init and self._admitted(self.problem.init.times(self.tensor.scale))

@@ -10,9 +10,11 @@ from dtensor.objectives.penalties import Prior
 from dtensor.solvers.cp.als import Als, is_random, measured_sweep
 from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver, State, relative_gain
+from dtensor.solvers.outline import Outline
 from dtensor.solvers.priors import Strength
 from dtensor.solvers.problem import CpProblem
 from dtensor.solvers.target import Target
+from dtensor.solvers.tree import mttkrp_outline
 
 
 def plain_als(tensor: BlockedTensor, problem: CpProblem) -> Solver:
@@ -29,6 +31,9 @@ class PlainAls(Solver):
             tensor.scale, tensor.ndim
         )
         self.start = Als(Target.of(tensor), self.penalties).admit(start)
+
+    def outline(self) -> Outline:
+        return mttkrp_outline(self.tensor, len(self.start.weights), 50)
 
     def sweep(self, state: State | None, number: int) -> State:
         tensor, penalties, prior = self.tensor, self.penalties, None

@@ -19,7 +19,9 @@ from dtensor.solvers.cp.rates import PROJECTIONS, default_rates, sketch_size
 from dtensor.solvers.cp.sketches import SKETCHES, sketched_equations
 from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver, State, can_subtract, relative_fall
+from dtensor.solvers.outline import Outline
 from dtensor.solvers.problem import CpProblem
+from dtensor.solvers.tree import mttkrp_outline
 
 _PATIENCE = 20  # sweeps over which a fixed rate must show progress
 PROBE, SKETCH, CHOICE = range(3)  # independent random streams
@@ -99,6 +101,10 @@ class SketchedSolver(Solver):
     def __init__(self, tensor: BlockedTensor, settings: Sketching, seed: int, start: Kruskal):
         super().__init__(tensor, seed)
         self.settings, self.start, self.rank = settings, start, len(start.weights)
+
+    def outline(self) -> Outline:
+        exact = mttkrp_outline(self.tensor, self.rank, 50)
+        return exact._replace(held=2 * exact.held)  # it keeps other models to go back to
 
     def exact_sweep(self, model: Kruskal) -> State:
         return measured_sweep(self.tensor, model, self.settings.solve, spread=is_random(model))

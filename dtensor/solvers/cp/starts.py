@@ -14,6 +14,7 @@ from dtensor.kernels.rows import diagonal
 from dtensor.kernels.subspaces import leading
 from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.driver import Solver, State, iterate
+from dtensor.solvers.outline import Outline, held
 from dtensor.solvers.problem import CpProblem
 
 
@@ -74,11 +75,17 @@ class Restarted(Solver):
     """Its first sweep runs a method from several starts. Later ones carry on from the best."""
 
     def __init__(
-        self, tensor: BlockedTensor, make: Callable[[int], Solver], count: int, seed: int
+        self, tensor: BlockedTensor, make: Callable[[int], Solver], problem: CpProblem
     ) -> None:
-        super().__init__(tensor, seed)
-        self.make, self.count, self.first = make, count, make(0)
+        super().__init__(tensor, problem.seed)
+        self.make, self.first = make, make(0)
+        self.count, self.rank = problem.starts or 1, problem.rank
         self.id, self.tol, self.max_sweeps = self.first.id, self.first.tol, self.first.max_sweeps
+
+    def outline(self) -> Outline:
+        one = self.first.outline()
+        ends = held(self.tensor.shape, [self.rank] * self.tensor.ndim, self.count, 0)
+        return one._replace(first=self.count * one.passes, held=one.held + ends, sweeps=1)
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is not None:
@@ -109,5 +116,4 @@ def from_starts(
             return solver(problem.init.times(tensor.scale))
         return solver(numbered_start(tensor.shape, problem, number))
 
-    count = problem.starts or 1
-    return make(0) if count == 1 else Restarted(tensor, make, count, problem.seed)
+    return Restarted(tensor, make, problem) if (problem.starts or 1) > 1 else make(0)

@@ -10,6 +10,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, Factors, energy, only
+from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import State, can_subtract, uncertainty
 from dtensor.solvers.tucker.hosvd import Hosvd, within_bound
 from dtensor.solvers.tucker.subspace import SubspaceIteration
@@ -24,14 +25,14 @@ from dtensor.solvers.tucker.truncation import (
 )
 
 FIRST_RANK = 12
-_HIGH_RANK = 64
+_HIGH_RANK = 64  # from here, and an eighth of the mode, Gram matrices cost less than doubling
 
 
 class _Outgrown(Exception):
     """The ranks are so high that Gram matrices cost less than more doubling."""
 
 
-class _Leap(Hosvd):
+class HosvdJump(Hosvd):
     """ST-HOSVD that keeps little of a flat tail. That is noise, and the same noise in each mode."""
 
     def rank(self, energies: Array, mode: int) -> int:
@@ -41,10 +42,15 @@ class _Leap(Hosvd):
         return min(safe, 2 * max(least, knee))
 
 
+def _shapes(state: State) -> tuple[Any, ...]:
+    return state.form.core.shape, state.carry["ranks"]
+
+
 class ErrorBounded(SubspaceIteration):
-    id = "bounded-1"
+    id = "bounded-2"
+    tol = 3e-3
     fixed_ranks = False
-    _may_leap = False
+    _may_jump = False
 
     def __init__(
         self,
@@ -64,41 +70,41 @@ class ErrorBounded(SubspaceIteration):
             self.ranks = [rank and (rank + 1) // 2 for rank in self.ranks]
 
     def sweep(self, state: State | None, number: int) -> State:
-        new = self._sweep_or_leap(state, number)
-        if new.error > self.max_error:
-            stuck = state is not None and new.carry["ranks"] == state.carry["ranks"]
-            if state and stuck and max(1 - new.error / state.error, new.change or 0) < 1e-3:
-                raise self._unreachable(new)
+        new = self._sweep_or_jump(state, number)
+        stuck = state and _shapes(new) == _shapes(state) and new.error > 0.999 * state.error
+        if stuck and new.error > self.max_error:
+            raise self._unreachable(new)
         if state is None or state.error > self.max_error:
             # At such ranks ST-HOSVD is all but the best, so only a tight `tol` sweeps on.
-            done = new.error <= self.max_error and new.change == 0 and new.carry["leapt"]
-            return replace(new, change=SubspaceIteration.tol / 10 if done else math.inf)
+            done = new.error <= self.max_error and new.change == 0 and new.carry["jumped"]
+            return replace(new, change=ErrorBounded.tol / 10 if done else math.inf)
         before, after = parameters(state.form), parameters(new.form)
         if new.error > self.max_error or after > before:
-            return replace(state, carry=new.carry, change=new.change or 0.0)
+            return replace(state, carry=new.carry, change=0.0)
         # Near the bound, a model's size changes about ten times as fast as its error.
-        return replace(new, change=max((1 - after / before) / 10, new.change or 0.0))
+        return replace(new, change=(1 - after / before) / 10)
 
-    def _sweep_or_leap(self, state: State | None, number: int) -> State:
+    def _sweep_or_jump(self, state: State | None, number: int) -> State:
         tensor, modes = self.tensor, compressed(self.ranks)
-        leapt = bool(state and state.carry.get("leapt"))
-        self._may_leap = (
-            not (leapt or tensor.is_sparse or (state and state.error <= self.max_error))
+        jumped = bool(state and state.carry.get("jumped"))
+        self._may_jump = (
+            not (jumped or tensor.is_sparse or (state and state.error <= self.max_error))
             and all(Hosvd.by_gram(tensor, mode) for mode in modes)
             and tensor.meter.allows(len(modes) + 3)
         )
         try:
             new = super().sweep(state, number)
         except _Outgrown as outgrown:
-            self._may_leap, leapt = False, True
+            self._may_jump, jumped = False, True
+            decide("The ranks are so high that ST-HOSVD costs less than doubling them again.")
             try:
-                wide = _Leap(tensor, outgrown.args[0], self.seed, self.max_error).truncated()
+                wide = HosvdJump(tensor, outgrown.args[0], self.seed, self.max_error).truncated()
             except MemoryError:  # doubling finds what does fit
                 new = super().sweep(state, number)
             else:
                 ahead = {"bases": wide.factors, "contracted": tuple(modes)}
                 new = replace(self.conclude(wide, widths_of(wide.factors), ahead), change=0.0)
-        return replace(new, carry={**new.carry, "leapt": leapt})
+        return replace(new, carry={**new.carry, "jumped": jumped})
 
     def conclude(self, wide: Tucker, ranks: Ranks, carry: dict[str, Any]) -> State:
         state, rotated = within_bound(self.tensor, wide, self.max_error)
@@ -109,7 +115,7 @@ class ErrorBounded(SubspaceIteration):
             ranks = self._grown(chosen, self._cramped(chosen, wide)) or chosen
             if "contracted" in carry:
                 carry = {**carry, "bases": rotated.factors}
-        return replace(state, carry={**carry, "ranks": list(ranks), "gap": False})
+        return replace(state, carry={**carry, "ranks": list(ranks), "ambiguity": 1.0})
 
     def larger_ranks(
         self, view: BlockedTensor, wide: Tucker, ranks: Ranks, kept: Sequence[int], again: bool
@@ -138,7 +144,7 @@ class ErrorBounded(SubspaceIteration):
     def _needed(self, ranks: Ranks, modes: Sequence[int]) -> list[int | None] | None:
         """`_grown`, for ranks that cannot meet the bound."""
         larger, shape = self._grown(ranks, modes), self.tensor.shape
-        if larger and self._may_leap:
+        if larger and self._may_jump:
             heavy = math.prod(core_shape(larger, shape)) > HEAVY_CORE
             growing = [(r, n) for r, new, n in zip(ranks, larger, shape) if r and new != r]
             if any(8 * r >= n and (heavy or r >= _HIGH_RANK) for r, n in growing):

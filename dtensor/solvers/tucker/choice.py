@@ -3,6 +3,7 @@
 import math
 
 from dtensor.blocked import BlockedTensor
+from dtensor.solvers import costs
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver
 from dtensor.solvers.problem import TuckerProblem
@@ -12,11 +13,11 @@ from dtensor.solvers.tucker.gappy_bounded import GappyBounded
 from dtensor.solvers.tucker.hooi import Hooi
 from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
+from dtensor.solvers.tucker.schedule import sweep_costs
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import HEAVY_CORE, Ranks, compressed, core_shape
+from dtensor.solvers.tucker.truncation import Ranks, compressed
 
-_CHEAP_GRAM = 1024  # rows
-_CHEAP_HOSVD = 2**24  # entries
+_FREE_TOL = 1e-5  # the factors still turn where the error is flat
 
 
 def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
@@ -31,50 +32,52 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         solver.direct = False  # more passes would improve it
         return solver
     first, *others = compressed(ranks)
-    if not others and tensor.spans(first) and tensor.shape[first] <= _CHEAP_GRAM:
+    if not others and _gram_pays(tensor, ranks, first):
         decide("Only one short mode is compressed, so its singular vectors are the answer.")
         return hosvd(tensor, problem)
     if max_error is not None:
         return ErrorBounded(tensor, ranks, max_error, seed, init)
-    if init is None and _barely_compressed(tensor, ranks):
-        decide("The ranks are near the sizes, so Gram matrices cost less than spare columns.")
+    iteration = SubspaceIteration(tensor, ranks, seed, init)
+    if tensor.is_free:
+        decide("Sweeps cost no read, so the fit converges tightly.")
+        iteration.tol = _FREE_TOL
+    # ST-HOSVD, and as much again for HOOI, against one oversampled sweep.
+    grams = 2 * sum(_gram_cost(tensor, mode) for mode in compressed(ranks))
+    fits = tensor.meter.allows(tensor.ndim + 1) and tensor.budget.allows(4 * tensor.size)
+    if init is None and fits and grams < min(sweep_costs(tensor, iteration.widths(ranks)).values()):
+        decide("The ranks are near the sizes, so Gram matrices cost less than oversampling.")
         solver = Hooi(tensor, hosvd(tensor, problem), seed)
-        solver.tol = SubspaceIteration.tol
+        solver.tol = iteration.tol
         return solver
-    return SubspaceIteration(tensor, ranks, seed, init)
+    return iteration
 
 
-def _barely_compressed(tensor: BlockedTensor, ranks: Ranks) -> bool:
-    free = tensor.source.resident and not tensor.is_free and tensor.meter.allows(3 * tensor.ndim)
-    most = 4 if math.prod(core_shape(ranks, tensor.shape)) > HEAVY_CORE else 2
-    return free and all(
-        tensor.shape[m] <= most * (ranks[m] or 0) and Hosvd.by_gram(tensor, m)
-        for m in compressed(ranks)
-    )
+def _gram_cost(tensor: BlockedTensor, mode: int) -> float:
+    """Of a mode's Gram matrix and its eigenvectors."""
+    size = tensor.shape[mode]
+    return costs.reading(tensor, size // 2) + size**3 if tensor.spans(mode) else math.inf
+
+
+def _gram_pays(tensor: BlockedTensor, ranks: Ranks, mode: int) -> bool:
+    """Whether it costs less than two passes of iteration."""
+    return _gram_cost(tensor, mode) <= 2 * costs.reading(tensor, 2 * (ranks[mode] or 0))
 
 
 def one_pass(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
     return OnePass(tensor, problem.ranks, problem.seed)
 
 
-def hosvd(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
+def hosvd(tensor: BlockedTensor, problem: TuckerProblem) -> Hosvd:
     return Hosvd(tensor, problem.ranks, problem.seed, problem.max_error)
 
 
 def hooi(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
     modes = compressed(problem.ranks)
-    spanned = any(map(tensor.spans, modes))
-    if len(modes) == 1 and spanned:
+    if len(modes) == 1 and tensor.spans(modes[0]):
         return hosvd(tensor, problem)
     if problem.init is not None and problem.max_error is None:
         return Hooi(tensor, problem.init, problem.seed)
-    # The Gram matrices of ST-HOSVD would cost many sweeps, be dense, or be beyond any task.
-    costly = problem.max_error is None and (
-        not all(map(tensor.spans, modes))
-        if tensor.is_sparse
-        else tensor.size > _CHEAP_HOSVD or not spanned
-    )
-    start = (
-        SubspaceIteration(tensor, problem.ranks, problem.seed) if costly else hosvd(tensor, problem)
-    )
-    return Hooi(tensor, start, problem.seed)
+    if problem.max_error is not None or all(_gram_pays(tensor, problem.ranks, m) for m in modes):
+        return Hooi(tensor, hosvd(tensor, problem), problem.seed)
+    decide("HOOI starts from the default fit, which costs less than the Gram matrices of ST-HOSVD.")
+    return Hooi(tensor, SubspaceIteration(tensor, problem.ranks, problem.seed), problem.seed)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
+from dtensor.blocked.questions import Question, RowEquations
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array
 from dtensor.objectives.constraints import NonNegative
@@ -16,14 +17,16 @@ from dtensor.solvers import copies, costs
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.cp.default import DefaultCp
 from dtensor.solvers.descent import Momentum, Step, Walk, best_of, distances, stacked, unstacked
+from dtensor.solvers.outline import Outline, blank, blanks, held
 from dtensor.solvers.pipeline import Pipeline, Tuning
 from dtensor.solvers.priors import Strength
 from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.target import Target
+from dtensor.solvers.tree import projection_outline
 from dtensor.solvers.tucker import nonnegative
 from dtensor.solvers.tucker.blocks import constrained, straightened, sweep_blocks
 from dtensor.solvers.tucker.gappy import gappy_sweep
-from dtensor.solvers.tucker.truncation import core_shape
+from dtensor.solvers.tucker.truncation import compressed, core_shape
 
 
 @dataclass
@@ -81,6 +84,17 @@ class DefaultTucker(Pipeline):
         self.parameters = math.prod(sizes) + sum(
             r * (n - r) for r, n in zip(self.ranks, tensor.shape) if r
         )
+
+    def step_outline(self) -> Outline:
+        tensor = self.tensor
+        if not tensor.has_gaps:
+            steps = projection_outline(tensor, self.ranks, 10)
+            return steps._replace(held=5 * steps.held // 2)
+        core = blank(*core_shape(self.ranks, tensor.shape))
+        model = Tucker(core, blanks(tensor.shape, self.ranks))
+        asked: list[Question] = [RowEquations(model, mode) for mode in compressed(self.ranks)]
+        rows = held(tensor.shape, self.ranks, 16 + 4 * self.columns, 24)
+        return Outline(asked, rows, 1, len(asked) + 3, 10)
 
     def given(self) -> Tucker | None:
         problem, tensor = self.problem, self.tensor

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
+from dtensor.blocked.sampling import MOST_SHARE
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array, energy, project, storage_axes, unfold
 from dtensor.kernels.subspaces import is_small, leading, orthonormal, outside, power_step
+from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.truncation import Ranks
 from dtensor.solvers.tucker.updates import PROBES
 
-_FIBRES_PER_COLUMN = 128
+_FIBRES_PER_COLUMN = 128  # with white noise, the first pass then ends 0.4% above the best
 _FEWEST_PER_COLUMN = 16  # fewer, as a long mode allows, miss more than random columns do
 
 
@@ -23,58 +25,42 @@ def sampled_bases(
     ranks: Ranks,
     widths: Ranks,
     rng: np.random.Generator,
-) -> tuple[dict[int, Array], float]:
-    """Bases for the modes in one of `sets`, with room for probes. Empty if no sample will do.
-
-    Also the share by which white noise would leave the error above its best, with these bases.
-    """
-    if tensor.is_loaded:  # all its fibres cost less than another sweep
+) -> dict[int, Array]:
+    """Bases for the modes in one of `sets`, with room for probes. Empty if no sample will do."""
+    if tensor.is_loaded and not tensor.is_sparse:  # all its fibres cost less than another sweep
         whole = tensor.project([None] * tensor.ndim).astype(np.float64, copy=False)
         if all(is_small(unfold(whole, m), 4 * (widths[m] or 0)) for m in sets[0]):
-            return {m: leading(unfold(whole, m), widths[m] or 0) for m in sets[0]}, 0.0
+            return {m: leading(unfold(whole, m), widths[m] or 0) for m in sets[0]}
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
 
-    def cost(modes: Modes) -> tuple[bool, int]:
-        """The first view gets the most work, so should be small. Else sample the shorter mode."""
-        share = view_bytes(tensor, widths, modes) / tensor.precision.itemsize / tensor.size
-        return share > 0.25, tensor.shape[modes[0]]
+    def doubt(modes: Modes) -> tuple[bool, int]:
+        """A sample shows the most of a short mode, unless contracting that would leave too much."""
+        entries = view_bytes(tensor, widths, modes) / tensor.precision.itemsize
+        return entries > MOST_SHARE * tensor.size, tensor.shape[modes[0]]
 
-    modes = min(counts, key=cost, default=())
-    if any(counts[modes] < _FEWEST_PER_COLUMN * (ranks[mode] or 0) for mode in modes):
-        return {}, 0.0
-    bases, excess = {}, 0.0
+    modes = min(counts, key=doubt, default=())
+    bases = {}
     for mode in modes:
-        width, rank = widths[mode] or 0, ranks[mode] or 0
-        fibres = tensor.fibres(mode, counts[modes], rng)
-        bases[mode], missed = _from_fibres(fibres, width)
-        if missed > 0.02 and _is_spiky(fibres):
-            return {}, 0.0
+        width = widths[mode] or 0
+        bases[mode], missed = _from_fibres(tensor.fibres(mode, counts[modes], rng), width)
         if width < tensor.shape[mode]:
-            excess += rank / (2 * max(fibres.shape[1] - rank, 1))
             bases[mode] = bases[mode][:, : max(width - PROBES, 1)]
             if not can_subtract(tensor, missed):
                 tensor.require_double()
-    return bases, excess
+    decide(f"The first pass starts from {'a sample of fibres' if bases else 'random columns'}.")
+    return bases
 
 
 def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
-    # Under a tight limit, a whole pass does more good than a sample.
-    limit = tensor.meter.limit
-    if (limit <= 3 and limit % 1 < 0.25) or not all(map(tensor.can_sample, modes)):
+    # A sample must not take the place of the second pass.
+    if not (tensor.meter.allows(2 + MOST_SHARE) and all(map(tensor.can_sample, modes))):
         return 0
     if len(modes) > 1 and not tensor.source.resident:  # each would need chunks of its own
         return 0
     rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
     most = max(min(tensor.budget.room // 32, tensor.size // 16 // len(modes)), 2**16) // length
     count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
-    return count if count >= 2 * rank else 0
-
-
-def _is_spiky(fibres: Array) -> bool:
-    """Whether a few fibres hold most of the sample, which then says little about the others."""
-    squares = np.einsum("if,if->f", fibres, fibres).astype(np.float64)
-    shares = squares / (squares.sum() or 1)
-    return not 0 < shares @ shares < 20 / len(shares)
+    return count if count >= _FEWEST_PER_COLUMN * rank else 0
 
 
 def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:
@@ -89,7 +75,7 @@ def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:
     return basis, 1 - energy(image) / total if total else 1.0
 
 
-def with_scouts(
+def with_residual_directions(
     bases: Sequence[Array | None],
     ranks: Ranks,
     view: Array,
@@ -115,7 +101,7 @@ def with_scouts(
             )
         seen = project(view, mixtures)
     order = storage_axes(seen.strides)
-    scouted = list(bases)
+    extended = list(bases)
     for mode, (basis, rank) in enumerate(zip(bases, ranks)):
         if basis is None or rank is None or mode in contracted:
             continue
@@ -125,5 +111,5 @@ def with_scouts(
             for _ in range(2):
                 found = orthonormal(outside(found, basis)).astype(fibres.dtype)
                 found = fibres @ (fibres.T @ found)
-            scouted[mode] = orthonormal(np.hstack([basis, outside(found, basis)]))
-    return scouted
+            extended[mode] = orthonormal(np.hstack([basis, outside(found, basis)]))
+    return extended

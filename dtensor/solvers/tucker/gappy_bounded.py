@@ -9,6 +9,7 @@ from dtensor.solvers import copies
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Walk, stacked
 from dtensor.solvers.driver import Solver, State, rounding_error
+from dtensor.solvers.outline import Outline
 from dtensor.solvers.pipeline import Tuning
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.target import Target
@@ -29,6 +30,9 @@ class GappyBounded(Solver):
         super().__init__(tensor, problem.seed)
         self.problem = problem
         self.bound = (problem.max_error or 0) - 2 * rounding_error(tensor)
+
+    def outline(self) -> Outline:
+        return DefaultTucker(self.tensor, self.problem).outline()
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is not None:

@@ -22,7 +22,7 @@ from dtensor.solvers.tucker.default import approximation
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.singleshot import INNER_STEPS, Exact
 from dtensor.solvers.tucker.steps import line_search
-from dtensor.solvers.tucker.subspace import PROBES, SubspaceIteration
+from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
     Ranks,
     best_rotations,
@@ -34,6 +34,7 @@ from dtensor.solvers.tucker.truncation import (
     parameters,
     rotate,
 )
+from dtensor.solvers.tucker.updates import PROBES
 
 _MOST_PASSES = 8  # to find a block's own subspaces
 _SWEEPS = {"sketch": 2, "random": 20}  # of the paper's update; each one forgets more
@@ -65,7 +66,7 @@ def summary(tensor: BlockedTensor, plan: Plan) -> tuple[Tucker, float]:
     return wide.times(1 / tensor.scale), math.sqrt(missed) / tensor.scale
 
 
-def steady_summary(
+def stationary_summary(
     past: Tucker, distance: float, tensor: BlockedTensor, mode: int, plan: Plan
 ) -> tuple[Tucker, float] | None:
     """A `summary` of new slices from one pass, if a second would gain less than `plan.tol`.
@@ -116,7 +117,7 @@ def absorb(
     """
     ranks, widths = plan.ranks, [r and r + plan.spare for r in plan.ranks]
     plan = plan._replace(spare=(plan.spare + 1) // 2)
-    new, missed = steady_summary(past, distance, tensor, mode, plan) or summary(tensor, plan)
+    new, missed = stationary_summary(past, distance, tensor, mode, plan) or summary(tensor, plan)
     bases = [
         None if u is None else v if m == mode else extended(u, v)
         for m, (u, v) in enumerate(zip(past.factors, new.factors))

@@ -9,7 +9,10 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Factors, contract, energy, unfold
 from dtensor.kernels.subspaces import improve, leading, orthonormal
 from dtensor.solvers.driver import Solver, State, assess, iterate
-from dtensor.solvers.tree import projections
+from dtensor.solvers.outline import Outline
+from dtensor.solvers.tree import projection_outline, projections
+from dtensor.solvers.tucker.hosvd import Hosvd
+from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import compressed, widths_of
 
 _EXACT_SVD = 1024  # the shorter side of an unfolding up to which its SVD is cheap beside a pass
@@ -22,10 +25,18 @@ class Hooi(Solver):
     id = "hooi-1"
     projects = True
 
-    def __init__(self, tensor: BlockedTensor, start: Solver | Factors, seed: int) -> None:
+    def __init__(
+        self, tensor: BlockedTensor, start: Hosvd | SubspaceIteration | Factors, seed: int
+    ) -> None:
         """`start` is the first factors, or a solver whose result they are."""
         super().__init__(tensor, seed)
         self.start = start
+
+    def outline(self) -> Outline:
+        if not isinstance(self.start, Solver):
+            return projection_outline(self.tensor, widths_of(self.start), 3)
+        sweeps = projection_outline(self.tensor, self.start.ranks, 3)
+        return sweeps._replace(first=0).after(self.start.outline())
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is not None:

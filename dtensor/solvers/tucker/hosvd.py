@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
+from dtensor.blocked.questions import Gram
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, energy, unfold
 from dtensor.kernels.subspaces import leading, resolves
 from dtensor.solvers.driver import Solver, State, assess, can_subtract, rounding_error, uncertainty
+from dtensor.solvers.outline import Outline, blank, held, projection
 from dtensor.solvers.tucker.truncation import Ranks, compressed, corner, dropped_energy, shrink
 
 
@@ -45,6 +47,13 @@ class Hosvd(Solver):
         """With `max_error`, `ranks` only tell which modes to compress."""
         super().__init__(tensor, seed)
         self.ranks, self.max_error = ranks, max_error
+
+    def outline(self) -> Outline:
+        shape, ranks = self.tensor.shape, self.ranks
+        found = self.streamed(lambda mode: blank(shape[mode], ranks[mode] or 0))
+        asked = [*(Gram(m, None) for m in found), projection([*map(found.get, range(len(shape)))])]
+        eigenvectors = 4 * 8 * max((shape[mode] ** 2 for mode in found), default=0)
+        return Outline(asked, held(shape, ranks, 4, 3) + eigenvectors, len(asked))
 
     def sweep(self, state: State | None, number: int) -> State:
         model = self.truncated()

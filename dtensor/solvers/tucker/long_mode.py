@@ -5,23 +5,13 @@ and go straight on to its share of Yᵀ X(n). With Y = QR, the new basis is Q, a
 follows from R. So a pass is a whole sweep, and the view, on which all else happens, is tiny.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.products import Array, Factors, energy, expand, fold, project, unfold, without
-from dtensor.kernels.subspaces import leading, orthonormal, outside, random_basis, widen
+from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, random_basis, widen
 from dtensor.solvers.tucker.truncation import Ranks, narrow
 from dtensor.solvers.tucker.updates import PROBES
-
-
-class Update(NamedTuple):
-    basis: Array
-    view: Array
-    """The tensor contracted with the basis, its slices in descending order."""
-    halfway: float
-    """The squared norm that the old model captures with only the long factor renewed."""
 
 
 def row_basis(
@@ -50,18 +40,15 @@ def row_basis(
 
 
 def update_long(
-    tensor: BlockedTensor,
-    mode: int,
-    rows: Array,
-    ranks: Ranks,
-    width: int,
-    rng: np.random.Generator,
-) -> Update:
-    """One pass, for the orthonormal `rows` of `row_basis`."""
+    tensor: BlockedTensor, mode: int, rows: Array, rank: int, width: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """From one pass with the `row_basis`: the new basis, and the tensor contracted with it.
+
+    The basis begins with HOOI's update for the first `rank` of those rows.
+    """
     answers = tensor.power_step(mode, fold(rows.T, tensor.shape, mode))
     basis, view = answers[0].astype(np.float64, copy=False), unfold(answers[1], mode)
     gram = basis.T @ basis
-    halfway = float(gram.diagonal()[: ranks[mode]].sum())
     # Where the columns of Y nearly cancel, the view would be all rounding error.
     least = max(8 * float(np.finfo(tensor.precision).eps), 1e-13)
     while True:
@@ -72,10 +59,12 @@ def update_long(
         change = vectors[:, kept] / np.sqrt(squares[kept]) / norms[:, None]
         if energy(view := change.T @ view):
             rotation = leading(view, len(view))
+            if rank:
+                rotation = extended(leading(view @ rows[:, :rank], min(rank, len(view))), rotation)
             change, view = change @ rotation, rotation.T @ view
         basis = basis @ change
         if (squares[kept] > 0.01).all():
             break
         gram = basis.T @ basis  # Gram-Schmidt, too, needs a second round after cancellation
     basis, view = widen(basis, width, rng), np.pad(view, ((0, width - len(view)), (0, 0)))
-    return Update(basis, fold(view, tensor.shape, mode), halfway)
+    return basis, fold(view, tensor.shape, mode)

@@ -14,6 +14,7 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, energy, expand, project, unfold
 from dtensor.kernels.subspaces import leading, random_basis
 from dtensor.solvers.driver import Solver, State
+from dtensor.solvers.outline import Outline, blanks, held, projection
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.truncation import Ranks, best_rotations, compressed, corner, rotate
 
@@ -28,12 +29,17 @@ class OnePass(Solver):
         super().__init__(tensor, seed)
         self.ranks, self.modes = ranks, compressed(ranks)
 
+    def outline(self) -> Outline:
+        shape, widths = self.tensor.shape, [w and h and w + h for w, h in zip(*self.widths())]
+        asked = projection(blanks(shape, widths), [(mode,) for mode in self.modes])
+        return Outline([asked], held(shape, widths, 3, 0) + held(shape, self.ranks, 4, 4))
+
     def sweep(self, state: State | None, number: int) -> State:
         tensor, ranks, modes, rng = self.tensor, self.ranks, self.modes, self.rng()
-        widths, held = self.widths()
+        widths, unseen = self.widths()
         shape = tensor.shape
         maps: list[Any] = [w and random_basis(n, w, rng) for w, n in zip(widths, shape)]
-        tests: list[Any] = [h and random_basis(n, h, rng) for h, n in zip(held, shape)]
+        tests: list[Any] = [h and random_basis(n, h, rng) for h, n in zip(unseen, shape)]
         both = [None if m is None else np.hstack([m, t]) for m, t in zip(maps, tests)]
         views = dict(zip(modes, tensor.views(both, [(mode,) for mode in modes])))
 
@@ -57,7 +63,7 @@ class OnePass(Solver):
 
         seen = [None if f is None else t.T @ f for t, f in zip(tests, model.factors)]
         seen[whole] = model.factors[whole]
-        share = math.prod((held[m] or 1) / shape[m] for m in modes if m != whole)
+        share = math.prod((unseen[m] or 1) / shape[m] for m in modes if m != whole)
         distance = energy(part(whole, held_out=True) - expand(model.core, seen)) / share
         error = math.sqrt(distance / tensor.energy) if tensor.energy else 0.0
         return State(model, error, exact=False)
@@ -68,10 +74,10 @@ class OnePass(Solver):
         for oversampling, held_out in ((6, _HELD_OUT), (4, _HELD_OUT), (3, 3), (2, 2), (1.5, 2)):
             pairs = list(zip(self.ranks, tensor.shape))
             widths = [r and min(math.ceil(oversampling * (r + oversampling)), n) for r, n in pairs]
-            held = [r and min(held_out, n) for r, n in pairs]
-            both = [w and h and w + h for w, h in zip(widths, held)]
+            unseen = [r and min(held_out, n) for r, n in pairs]
+            both = [w and h and w + h for w, h in zip(widths, unseen)]
             needed = sum(view_bytes(tensor, both, tuple(set(modes) - {m})) for m in modes)
             if needed <= tensor.budget.room / 2:
                 break
         tensor.budget.require(needed, "the one-pass sketches", 'use method="auto"')
-        return widths, held
+        return widths, unseen

@@ -1,20 +1,16 @@
-"""Which modes each pass of the default Tucker contracts. Decided from shapes and chunks alone."""
+"""Which modes each pass of the default Tucker contracts: whichever cost the least per sweep."""
 
 import math
 from typing import NamedTuple
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.dense import Modes
-from dtensor.solvers.tucker.truncation import HEAVY_CORE, Ranks, compressed, core_shape
+from dtensor.solvers import costs
+from dtensor.solvers.tucker.truncation import Ranks, compressed, core_shape
 
-_LONG = 4  # a mode is long if its slices have at most this many times its size
-
-
-def view_bytes(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> int:
-    sizes = (
-        w if w and m in contracted else n for m, (n, w) in enumerate(zip(tensor.shape, widths))
-    )
-    return math.prod(sizes) * tensor.precision.itemsize
+_LONG = 4  # times a mode's size; in larger slices, the random rows that it starts from find little
+_PRODUCTS = 8  # with a view, to merge it and until its modes have converged
+_SIMULTANEOUS = 3  # passes that update all modes at once gain what one sweep does
 
 
 class Schedule(NamedTuple):
@@ -25,23 +21,55 @@ class Schedule(NamedTuple):
     sets: tuple[Modes, Modes] | None = None
     """The modes that passes contract in turn."""
 
+    def __str__(self) -> str:
+        if self.along is not None:
+            return f"updates mode {self.along} and contracts it"
+        if self.sets is not None:
+            return "contracts modes {} or {}, in turn".format(*map(list, self.sets))
+        return "updates all modes at once"
+
+
+def view_bytes(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> int:
+    kept = [w if m in contracted else None for m, w in enumerate(widths)]
+    return math.prod(core_shape(kept, tensor.shape)) * tensor.precision.itemsize
+
 
 def schedule(tensor: BlockedTensor, widths: Ranks) -> Schedule:
-    mode = _long_mode(tensor, widths)
-    return Schedule(sets=_alternation(tensor, widths)) if mode is None else Schedule(along=mode)
+    options = sweep_costs(tensor, widths)
+    return min(options, key=options.__getitem__)
 
 
-def _long_mode(tensor: BlockedTensor, widths: Ranks) -> int | None:
-    """A mode with many small slices, which one pass can both update and contract."""
+def sweep_costs(tensor: BlockedTensor, widths: Ranks) -> dict[Schedule, float]:
+    """Of the schedules that fit in memory."""
+    modes = compressed(widths)
+    widest = max(widths[m] or 0 for m in modes)
+
+    def work(*contracted: int) -> float:
+        return _work(view_bytes(tensor, widths, contracted) / tensor.precision.itemsize, widest)
+
+    own = sum(work(*(set(modes) - {mode})) for mode in modes)
+    options = {Schedule(): _SIMULTANEOUS * (costs.reading(tensor, 2 * widest) + own)}
+    if sets := _alternation(tensor, widths):
+        updated = 2 - sum(map(len, sets)) / len(modes)  # in sweeps
+        options[Schedule(sets=sets)] = sum(_cost(tensor, widths, s) for s in sets) / updated
     mode = max(tensor.source.axes, key=lambda m: tensor.shape[m] if widths[m] else 0)
-    length, width = tensor.shape[mode], widths[mode] or 0
-    # Such a pass takes two products. In memory, that pays only if the other modes are short,
-    # or if there is just one, whose sample would be thin.
-    if tensor.source.resident and tensor.ndim > 2 and length < 8 * sorted(tensor.shape)[-2]:
-        return None
-    # Each tile returns `width` slices, so it should hold many more.
-    many = _LONG * length**2 >= tensor.size and length >= 16 * width
-    return mode if many and tensor.holds_slices(mode, 16 * width) else None
+    width = widths[mode] or 0
+    long = _LONG * tensor.shape[mode] ** 2 >= tensor.size and not tensor.is_loaded
+    # Each tile returns `width` slices, so it must have room for many more.
+    if long and tensor.shape[mode] >= 16 * width and tensor.holds_slices(mode, 16 * width):
+        options[Schedule(along=mode)] = costs.reading(tensor, 2 * width) + work(mode)
+    return options
+
+
+def _work(entries: float, columns: int) -> float:
+    return _PRODUCTS * entries * (costs.FETCH + columns)
+
+
+def _cost(tensor: BlockedTensor, widths: Ranks, modes: Modes) -> float:
+    """Of a pass that contracts `modes`, with the work on all its tiles' partial results."""
+    merged = tensor.size * tensor.traffic([(m in modes and w) or 0 for m, w in enumerate(widths)])
+    columns = min(widths[m] or 0 for m in modes)
+    return costs.reading(tensor, columns) + _work(merged, columns)
 
 
 def _alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | None:
@@ -50,53 +78,33 @@ def _alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | 
     `None` if there are no such sets, as with three long modes or a very long one.
     """
 
-    room = tensor.budget.room
-    if tensor.is_sparse:  # a view is dense, so it must not outgrow the nonzeros by much
-        room = min(room, max(2**23, tensor.source.nbytes if tensor.source.local else 0))
-
-    def traffic(modes: Modes) -> float:
-        return tensor.traffic([w if w and m in modes else 0 for m, w in enumerate(widths)])
-
-    def cost(mode: int) -> tuple[float, int]:
-        # Up to about 16 columns, a product is bound by memory rather than by arithmetic.
-        flops = max(widths[mode] or 0, 16) / 16
-        place = {tensor.ndim - 1: 0, 0: 1}.get(mode, 2)  # the outer modes need the fewest products
-        return flops * (1 + 6 * traffic((mode,))), place
+    def place(mode: int) -> tuple[float, int]:
+        """Among equals, the outer modes need the fewest products."""
+        return _cost(tensor, widths, (mode,)), {tensor.ndim - 1: 0, 0: 1}.get(mode, 2)
 
     def fits(modes: Modes) -> bool:
-        if not modes or view_bytes(tensor, widths, modes) > room:
-            return False
-        # Partial results may be large only if the view itself is.
-        least = view_bytes(tensor, widths, modes) / tensor.precision.itemsize
-        return traffic(modes) <= max(0.5, max(2 * least, tensor.budget.room / 32) / tensor.size)
+        return bool(modes) and view_bytes(tensor, widths, modes) <= tensor.budget.room
 
     def unwieldy(modes: Modes) -> bool:
-        """In memory, work on a large view outweighs the pass. Two kept modes converge faster."""
-        return len(modes) + 2 < tensor.ndim and traffic(modes) > 0.04
+        """Whether the view costs more than the read, and would still keep two modes if smaller."""
+        read = costs.reading(tensor, min(widths[m] or 0 for m in modes))
+        too_much = _cost(tensor, widths, modes) - read > costs.reading(tensor, 0)
+        return too_much and len(modes) + 2 < tensor.ndim
 
     sets: list[Modes] = [(), ()]
-    for mode in sorted(compressed(widths), key=cost):
-        unfit = [i for i in (0, 1) if not fits(sets[i])]
-        if not unfit and tensor.source.resident:
-            unfit = [i for i in (0, 1) if unwieldy(sets[i])]
-        if unfit:
-            i = min(unfit, key=lambda i: (len(sets[i]), -view_bytes(tensor, widths, sets[i])))
+    for mode in sorted(compressed(widths), key=place):
+        short = [i for i in (0, 1) if not fits(sets[i])] or [i for i in (0, 1) if unwieldy(sets[i])]
+        if short:
+            i = min(short, key=lambda i: (len(sets[i]), -view_bytes(tensor, widths, sets[i])))
             sets[i] += (mode,)
     return (sets[0], sets[1]) if all(map(fits, sets)) else None
 
 
-def core_is_heavy(tensor: BlockedTensor, widths: Ranks) -> bool:
-    """Whether a sweep over a core of these widths costs a fair part of a pass."""
-    entries = math.prod(core_shape(widths, tensor.shape))
-    passing = tensor.size / (1000 if tensor.source.local else 100)
-    return entries > max(2**17 if tensor.source.local else HEAVY_CORE, passing)
-
-
-def random_widths(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> Ranks:
-    """For a first pass with no sample: random columns miss more, so it takes more of them."""
-    pairs = enumerate(zip(widths, tensor.shape))
-    wider = [w and min(3 * w, n) if (m,) == contracted else w for m, (w, n) in pairs]
-    return wider if view_bytes(tensor, wider, contracted) <= tensor.budget.room else widths
+def core_is_heavy(tensor: BlockedTensor, ranks: Ranks) -> bool:
+    """Whether iterating on a core of these ranks costs more than another pass."""
+    sizes = core_shape(ranks, tensor.shape)
+    columns = max(r or 0 for r in ranks)
+    return not costs.affords_descent(tensor, 2 * len(sizes) * math.prod(sizes) * columns, columns)
 
 
 def oversized_views(tensor: BlockedTensor, widths: Ranks) -> list[int]:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, contract, energy, project, unfold, without
-from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step, widen
-from dtensor.solvers.driver import can_subtract
+from dtensor.kernels.products import Array, contract, project, unfold, without
+from dtensor.kernels.subspaces import leading, orthonormal, power_step, widen
 from dtensor.solvers.tucker.schedule import oversized_views
 from dtensor.solvers.tucker.truncation import (
     Ranks,
@@ -24,17 +23,6 @@ from dtensor.solvers.tucker.truncation import (
 from dtensor.solvers.tucker.updates import update
 
 
-class Step(NamedTuple):
-    wide: Tucker
-    """The model in the bases that the pass contracted with."""
-    bases: list[Any]
-    """For the next pass."""
-    gain: float
-    """The squared norm that those should add."""
-    guess: Tucker | None
-    """The core, with the matrices that take it to the next bases, if the next pass needs it."""
-
-
 def update_all(
     tensor: BlockedTensor,
     bases: list[Any],
@@ -43,8 +31,11 @@ def update_all(
     tol: float,
     cold: bool,
     rng: np.random.Generator,
-) -> Step:
-    """If `cold`, the bases are random. `tol` is a gain in squared norm too small to pursue."""
+) -> tuple[Tucker, list[Any], Tucker | None]:
+    """The model in `bases`, the next bases, and the next `guess`: the core, and how to reach them.
+
+    If `cold`, the bases are random. `tol` is a gain in squared norm too small to pursue.
+    """
     modes = compressed(ranks)
     widths = widths_of(bases)
     shape = core_shape(widths, tensor.shape)
@@ -55,12 +46,11 @@ def update_all(
     core = core.astype(np.float64)
     rotations = best_rotations(core, ranks, tol)
     wide = rotate(Tucker(core, bases), rotations)
-    subtract = can_subtract(tensor, 1 - energy(core) / (tensor.energy or 1))
-    updated, gain = list(bases), 0.0
+    updated = list(bases)
     for mode in modes:
         view, rank = views.pop(0).astype(np.float64, copy=False), ranks[mode] or 0
         if mode in against:
-            focus, updated[mode] = view[:, :rank], orthonormal(view)
+            updated[mode] = orthonormal(view)
         elif cold:  # random bases have no best columns
             focus = unfold(view, mode)
             start = orthonormal(power_step(focus, bases[mode]))
@@ -68,20 +58,13 @@ def update_all(
         else:
             focus = unfold(project(view, without(narrow(rotations, ranks), mode)), mode)
             updated[mode] = update(unfold(view, mode), focus, bases[mode], rank, tol, rng)
-        old, new = np.asarray(wide.factors[mode])[:, :rank], updated[mode][:, :rank]
-        if cold:
-            gain = math.inf
-        elif subtract:
-            gain += energy(new.T @ focus) - energy(old.T @ focus)
-        else:
-            gain += energy(outside(focus, old)) - energy(outside(focus, new))
     if not against:
-        return Step(wide, updated, gain, None)
+        return wide, updated, None
     inverses = [
         None if old is None else np.linalg.pinv(old.T @ new[:, :rank], 0.02).T
         for old, new, rank in zip(bases, updated, ranks)
     ]
-    return Step(wide, updated, gain, Tucker(core, inverses))
+    return wide, updated, Tucker(core, inverses)
 
 
 def _row_space(

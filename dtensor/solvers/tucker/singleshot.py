@@ -14,7 +14,9 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, energy, gram_matrices, project, without
 from dtensor.solvers.copies import first_copy
 from dtensor.solvers.driver import Solver, State, iterate, relative_fall, scored
+from dtensor.solvers.outline import Outline
 from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.tree import projection_outline
 from dtensor.solvers.tucker.blocks import (
     Block,
     Update,
@@ -122,6 +124,14 @@ class Exact(Solver):
         self.problem, self.settings = problem, settings
         self.orthonormal = not problem.nonnegative
         self.last_mode = compressed(problem.ranks)[-1]
+
+    def outline(self) -> Outline:
+        tensor, ranks, fraction = self.tensor, self.problem.ranks, self.settings.fraction
+        sweeps = projection_outline(tensor, ranks, max(3, math.ceil(1 / fraction)))
+        sweeps = sweeps._replace(each=fraction * sweeps.each)
+        if self.problem.init is not None or self.settings.start != "sketch":
+            return sweeps
+        return sweeps.after(SubspaceIteration(tensor, ranks, self.seed).outline())
 
     def sweep(self, state: State | None, number: int) -> State:
         if state is None:

@@ -1,9 +1,8 @@
-"""The default Tucker: HOOI with spare columns, arranged to get the most from each pass.
+"""The default Tucker: oversampled HOOI, arranged to get the most from each pass.
 
-A long mode with small slices is updated and contracted in the same pass. Otherwise, where a view
-with one or a few modes contracted fits in memory, passes alternate between two such views, and all
-other modes are updated on the view. Where none fits, each pass gathers every mode's own small view,
-and all modes are updated at once.
+A long mode with small slices is updated and contracted in the same pass. Or passes alternate
+between two views, each with one or a few modes contracted, and all other modes are updated on the
+view. Or each pass gathers every mode's own small view, and all modes are updated at once.
 """
 
 import math
@@ -14,36 +13,40 @@ from typing import Any
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
+from dtensor.blocked.questions import PowerStep, Projection
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, Factors, energy, only
 from dtensor.kernels.subspaces import orthonormal, widen
 from dtensor.solvers import costs
 from dtensor.solvers.decisions import decide
-from dtensor.solvers.driver import Solver, State, assess, can_subtract, relative_gain
+from dtensor.solvers.driver import Solver, State, assess, relative_fall, relative_gain
+from dtensor.solvers.outline import Outline, blank, blanks, held, projection
 from dtensor.solvers.target import Target
-from dtensor.solvers.tucker.first_pass import sampled_bases, with_scouts
+from dtensor.solvers.tucker.first_pass import sampled_bases, with_residual_directions
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
-from dtensor.solvers.tucker.schedule import core_is_heavy, random_widths, schedule
+from dtensor.solvers.tucker.schedule import core_is_heavy, oversized_views, schedule, view_bytes
 from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import (
     Ranks,
+    ambiguity,
     compressed,
     core_shape,
     corner,
-    dropped_energy,
     restarted,
+    weakest,
 )
-from dtensor.solvers.tucker.updates import PROBES, has_gap, refine
+from dtensor.solvers.tucker.updates import PROBES, refine
 
-_TIGHT = 1e-4  # a `tol` below this is judged over two passes
+_CLEAR = 0.1  # an `ambiguity` below which one update settles a mode, and no other optimum is near
+_TRADED = 0.2  # of the weakest direction, which is the most that another optimum tends to gain
 
 
 class SubspaceIteration(Solver):
-    """Its states carry `wide`, the model with its spare columns, and `bases` for the next pass."""
+    """Its states carry `wide`, the oversampled model, and `bases` for the next pass."""
 
-    id = "subspace-1"
-    tol = 3e-3
+    id = "subspace-2"
+    tol = 1e-3
     max_sweeps = 200
     projects = True
     fixed_ranks = True
@@ -58,68 +61,110 @@ class SubspaceIteration(Solver):
         restart: bool = True,
     ) -> None:
         super().__init__(tensor, seed)
-        self.ranks, self.init, self.spare, self.restart = ranks, init, spare, restart
-        if tensor.is_sparse:  # the error is often near 1, where small changes are much of the fit
-            self.tol /= 10
+        self.ranks, self.init, self.oversampling, self.restart = ranks, init, spare, restart
 
-    def widths(self, ranks: Ranks) -> list[int | None]:
-        """The ranks with their spare columns, of which there are fewer if the core is large."""
-        shape = self.tensor.shape
-        # Every spare column multiplies the core. But in a matrix, only they speed convergence.
-        least, share = {2: (10, 1 / 2), 3: (4, 1 / 5), 4: (3, 1 / 5)}.get(len(shape), (PROBES, 0))
+    def widths(self, ranks: Ranks, contested: bool = False) -> list[int | None]:
+        """The ranks with their oversampling, of which there is less if memory is short."""
+        shape, budget = self.tensor.shape, self.tensor.budget
+        # Every column multiplies the core. But in a matrix, only they speed convergence.
         usual = [
-            self.spare or max(min(least, n // 8), PROBES, int(share * (r or 0)))
-            for r, n in zip(ranks, shape)
+            self.oversampling or max(int(2 * max(r or 0, 20) / len(shape) ** 2 + 0.5), PROBES)
+            for r in ranks
         ]
-        if self.spare is None and self.fixed_ranks and core_is_heavy(self.tensor, ranks):
-            usual = [PROBES] * len(shape)
-        for spares in (usual, [PROBES] * len(shape), [0] * len(shape)):
-            widths = [r and min(r + spare, n) for r, spare, n in zip(ranks, spares, shape)]
-            if self.tensor.budget.allows(4 * 8 * math.prod(core_shape(widths, shape))):
+        choices = [usual, [PROBES] * len(shape), [0] * len(shape)]
+        if contested:  # other optima must lie in the core, and a few columns come with the fetch
+            free = [min((r or 0) + PROBES, costs.FETCH - (r or 0)) for r in ranks]
+            choices.insert(0, list(map(max, free, usual)))
+        for extras in choices:
+            widths = [r and min(r + extra, n) for r, extra, n in zip(ranks, extras, shape)]
+            if budget.holds(self._held(widths)):
                 break
         return widths
 
-    def sweep(self, state: State | None, number: int) -> State:
-        new = self._pass(state, number)
-        return self._restarted(new) if self.restart and self.fixed_ranks and number == 1 else new
+    def _held(self, widths: Ranks) -> int:
+        return held(self.tensor.shape, widths, 8, 8)
 
-    def _restarted(self, state: State) -> State:
-        """The state of a better optimum, if other starts on the wide core find one."""
-        wide, ranks, tol = state.carry["wide"], self.ranks, self._negligible(state.error)
-        core = state.form.core
-        weakest = min(energy(core.take(-1, mode)) for mode in compressed(ranks))
-        # Another optimum trades the weakest kept direction for one in the spare columns.
-        if (
-            2 * dropped_energy(wide.core, ranks) < weakest
-            or weakest < 0.02 * state.error**2 * self.tensor.energy
-        ):
-            return state
-        count = costs.starts(Target.copy(self.tensor, wide), 8 * max(core.shape))
-        decide(
-            f"The ranks cut through components of like size: {count} more starts ran on the core."
-        )
-        better = restarted(wide, ranks, tol, count, self.rng())
-        if better is wide:
-            return state
-        carry = {"bases": better.factors, "contracted": state.carry.get("contracted", ())}
-        return replace(self.conclude(better, ranks, carry), change=math.inf)
-
-    def _pass(self, state: State | None, number: int) -> State:
-        tensor, rng = self.tensor, self.rng(number)
-        ranks = state.carry.get("ranks", self.ranks) if state else self.ranks
-        widths = self.widths(ranks)
-        if state is None:
-            known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
-        else:
-            known = state.carry["bases"]
+    def outline(self) -> Outline:
+        tensor, widths, modes = self.tensor, self.widths(self.ranks), compressed(self.ranks)
+        factors, core = blanks(tensor.shape, widths), core_shape(widths, tensor.shape)
         along, sets = schedule(tensor, widths)
         if along is not None:
-            return self._along(along, known, ranks, state, rng)
+            rows = blank(*core_shape(only(widths, [along]), tensor.shape))  # type: ignore[arg-type]
+            return Outline([PowerStep(along, rows)], held(tensor.shape, widths, 5, 8), 1, 1, 3)
+        if sets is not None:
+            questions = [projection(only(factors, contracted)) for contracted in sets]
+            sample = not tensor.source.resident and any(tensor.can_sample(s[0]) for s in sets)
+            return Outline(questions, self._held(widths), 1 + sample / 16, 1, 3)
+        against = [blank(*core) if m in oversized_views(tensor, widths) else None for m in modes]
+        question = Projection(factors, [*((m,) for m in modes), ()], [*against, None])
+        return Outline([question], self._held(widths), 1, 1, 6)
+
+    def sweep(self, state: State | None, number: int) -> State:
+        new = self._pass(state, self.rng(number))
+        if not self.fixed_ranks:
+            return new
+        new = self._judged(state, new)
+        ends = number == 2 or (new.change or 0) < self.tol
+        return self._restarted(new, number) if ends and self._is_contested(new) else new
+
+    def _judged(self, old: State | None, new: State) -> State:
+        """The stopping test: `new`, with the share of the error that is left to gain.
+
+        Each pass gains a steady part of what the last did, and less if the ranks are unambiguous.
+        """
+        doubt = max(ambiguity(new.carry["wide"].core, self.ranks), new.carry.get("ambiguity", 0))
+        if old is None:
+            return replace(new, change=math.inf, carry={**new.carry, "ambiguity": doubt})
+        fall, before = max(relative_fall(old.error, new.error), 0), old.carry.get("fall", math.inf)
+        left = fall / (1 - min(fall / (before or 1), 0.8))
+        products = 2 if "view" in new.carry else 1  # that a pass along a long mode takes
+        left *= max(doubt, old.carry.get("ambiguity", 1)) ** products
+        if new.form is old.form:  # a rejected update shows nothing
+            left = before
+        return replace(new, change=left, carry={**new.carry, "ambiguity": doubt, "fall": fall})
+
+    def _is_contested(self, state: State) -> bool:
+        """Whether to look for an optimum that trades the weakest direction for another."""
+        if not (self.restart and self.fixed_ranks) or state.carry.get("ambiguity", 0) < _CLEAR:
+            return False
+        prize = _TRADED * weakest(state.carry["wide"].core, self.ranks)
+        worthwhile = relative_gain(self.tensor, prize, state.error) > self.tol
+        return worthwhile and not core_is_heavy(self.tensor, self.ranks)
+
+    def _restarted(self, state: State, number: int) -> State:
+        """The state of a better optimum, if other starts on the wide core find one."""
+        tensor, wide, ranks = self.tensor, state.carry["wide"], self.ranks
+        count = costs.starts(Target.of(tensor.holding(wide.core)), 8 * max(state.form.core.shape))
+        decide(f"The ranks cut through components of like size, so {count} more starts ran.")
+        better = restarted(wide, ranks, self._negligible(state.error), count, self.rng(number, 1))
+        if better is wide:
+            return state
+        guess = state.carry.get("guess") and Tucker(corner(better, ranks).core, [None] * len(ranks))
+        new = self.conclude(better, ranks, {**state.carry, "bases": better.factors, "guess": guess})
+        gained = relative_fall(state.error, new.error)
+        return replace(new, change=(state.change or 0) + gained)
+
+    def _pass(self, old: State | None, rng: np.random.Generator) -> State:
+        tensor = self.tensor
+        ranks = old.carry.get("ranks", self.ranks) if old else self.ranks
+        widths = self.widths(ranks)
+        if old is None:
+            known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
+        else:
+            known = old.carry["bases"]
+        along, sets = chosen = schedule(tensor, widths)
+        if old and self._is_contested(old):
+            wider = self.widths(ranks, contested=True)
+            if schedule(tensor, wider) == chosen and not core_is_heavy(tensor, wider):
+                widths = wider
+        decide(f"Each pass {chosen}. Of the ways that fit in memory, that costs the least.")
+        if along is not None:
+            return self._along(along, known, ranks, widths, old, rng)
         if sets is None:
-            return self._all_modes(self.padded(known, widths, rng), ranks, state, number, rng)
-        if state is None:
+            return self._all_modes(self.padded(known, widths, rng), ranks, old, rng)
+        if old is None:
             return self._first_view(known, ranks, sets, rng)
-        return self._next_view(self.padded(known, widths, rng), ranks, sets, state, rng)
+        return self._next_view(self.padded(known, widths, rng), ranks, sets, old, rng)
 
     def padded(self, bases: Factors, widths: Ranks, rng: np.random.Generator) -> list[Any]:
         """`bases` cut or filled with random columns to `widths`."""
@@ -130,7 +175,7 @@ class SubspaceIteration(Solver):
 
     def conclude(self, wide: Tucker, ranks: Ranks, carry: dict[str, Any]) -> State:
         model = corner(wide, ranks)
-        return assess(self.tensor, model, energy(model.core), carry={"wide": wide, **carry})
+        return assess(self.tensor, model, energy(model.core), carry={**carry, "wide": wide})
 
     def larger_ranks(
         self, view: BlockedTensor, wide: Tucker, ranks: Ranks, kept: Sequence[int], again: bool
@@ -140,31 +185,29 @@ class SubspaceIteration(Solver):
 
     def _negligible(self, error: float) -> float:
         """A gain in squared norm that is not worth another sweep over a core."""
-        return (
-            0.1 * (self.tol or 1e-15) * min(error**2, 10 * abs(1 - error**2)) * self.tensor.energy
-        )
+        share = relative_gain(self.tensor, 1.0, error)
+        return 0.15 * (self.tol or 1e-15) / share if share else 0.0
 
     def _first_view(
         self, known: Factors, ranks: Ranks, sets: Sequence[Modes], rng: np.random.Generator
     ) -> State:
-        tensor, widths, known = self.tensor, self.widths(ranks), list(known)
-        contracted = sets[0]
-        sampled, excess = (
-            ({}, 0.0) if self.init else sampled_bases(tensor, sets, ranks, widths, rng)
-        )
-        if sampled:
+        tensor, widths, contracted = self.tensor, self.widths(ranks), sets[0]
+        if sampled := {} if self.init else sampled_bases(tensor, sets, ranks, widths, rng):
             contracted, known = tuple(sampled), [*map(sampled.get, range(tensor.ndim))]
-        elif self.init is None:
-            widths = list(random_widths(tensor, widths, contracted))
+        elif self.init is None:  # random columns miss more, so it takes more of them
+            pairs = enumerate(zip(widths, tensor.shape))
+            wider = [w and min(3 * w, n) if (m,) == contracted else w for m, (w, n) in pairs]
+            if view_bytes(tensor, wider, contracted) <= tensor.budget.room:
+                widths = wider if tensor.budget.holds(self._held(wider)) else widths
         other = sets[sets[0] == contracted]  # the next pass contracts these, so they come last
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
         view = tensor.project(only(bases, contracted))
-        wide, ranks, gap = self._on_view(view, bases, ranks, order, None, rng)
-        bases, probed = list(wide.factors), known[contracted[0]] is not None
-        if probed:
-            bases = with_scouts(bases, ranks, view, contracted, rng)
-        ahead = {"bases": bases, "contracted": contracted, "gap": probed and gap, "excess": excess}
+        wide, ranks = self._on_view(view, bases, ranks, order, None, rng)
+        bases, blind = list(wide.factors), known[contracted[0]] is None
+        if not blind:
+            bases = with_residual_directions(bases, ranks, view, contracted, rng)
+        ahead = {"bases": bases, "contracted": contracted, "ambiguity": float(blind)}
         return self.conclude(wide, ranks, ahead)
 
     def _next_view(
@@ -175,52 +218,42 @@ class SubspaceIteration(Solver):
         old: State,
         rng: np.random.Generator,
     ) -> State:
-        stale, gap = old.carry.get("contracted", ()), old.carry.get("gap")
+        stale = old.carry.get("contracted", ())
         contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
-        if gap and not set(contracted) & set(stale):
+        if old.carry.get("ambiguity", 1) < _CLEAR and "fall" not in old.carry:
             # Only the stale modes can still gain, and a view of those alone is far smaller.
             contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
         view = self.tensor.project(only(bases, contracted))
-        wide, ranks, _ = self._on_view(view, bases, ranks, order, old, rng)
-        ahead = {"bases": wide.factors, "contracted": contracted, "earlier": old.error}
-        new = self.conclude(wide, ranks, ahead)
-        if self.tol < _TIGHT and self.fixed_ranks and (earlier := old.carry.get("earlier")):
-            # Near the end, one of the two views may gain nothing while the other still does.
-            return replace(new, change=1 - new.error / earlier)
-        if not (gap and old.error):
-            return new
-        # What the sample's noise had cost is now regained, and will not be gained again.
-        # A larger allowance could hide the first sign of a component that the sample missed.
-        allowance = min(old.carry["excess"], self.tol)
-        return replace(new, change=max(1 - new.error / old.error - allowance, 0.0))
+        wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
+        return self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
 
     def _along(
-        self, mode: int, known: Factors, ranks: Ranks, old: State | None, rng: np.random.Generator
+        self,
+        mode: int,
+        known: Factors,
+        ranks: Ranks,
+        widths: Ranks,
+        old: State | None,
+        rng: np.random.Generator,
     ) -> State:
-        tensor, widths = self.tensor, self.widths(ranks)
-        width, order = widths[mode] or 0, [m for m in compressed(ranks) if m != mode]
+        tensor, width = self.tensor, widths[mode] or 0
+        order = [m for m in compressed(ranks) if m != mode]
         last = old.carry.get("view") if old else None
-        given = last is None and known[mode] is not None  # by `init`, or by another schedule
-        if given:
+        if last is None and known[mode] is not None:  # from `init`, or from another schedule
             bases = self.padded(known, widths, rng)
-            view, halfway = tensor.project(only(bases, [mode])).astype(np.float64), 0.0
+            view = tensor.project(only(bases, [mode])).astype(np.float64)
         else:
             bases = self.padded(
                 known, [w if m in order else None for m, w in enumerate(widths)], rng
             )
             rows = row_basis(tensor, last, bases, ranks, mode, width, rng)
-            bases[mode], view, halfway = update_long(tensor, mode, rows, ranks, width, rng)
-        wide, ranks, _ = self._on_view(view, bases, ranks, order, old, rng)
-        ahead = {"bases": wide.factors, "contracted": (mode,), "view": view}
-        new = self.conclude(wide, ranks, ahead)
-        if given:
-            return replace(new, change=math.inf)
-        if not (old and old.error and self.fixed_ranks and can_subtract(tensor, new.error**2)):
-            return new
-        # If the sweep's second half gained next to nothing, no pass is spent on confirming that.
-        second_half = relative_gain(tensor, energy(new.form.core) - halfway, new.error)
-        return replace(new, change=min(1 - new.error / old.error, 10 * second_half))
+            rank = (last is not None and self.fixed_ranks and ranks[mode]) or 0
+            bases[mode], view = update_long(tensor, mode, rows, rank, width, rng)
+        wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
+        return self.conclude(
+            wide, ranks, {"bases": wide.factors, "contracted": (mode,), "view": view}
+        )
 
     def _on_view(
         self,
@@ -230,8 +263,8 @@ class SubspaceIteration(Solver):
         order: list[int],
         old: State | None,
         rng: np.random.Generator,
-    ) -> tuple[Tucker, Ranks, bool]:
-        """Update the modes in `order`. Gives the wide model, its ranks and whether it `has_gap`."""
+    ) -> tuple[Tucker, Ranks]:
+        """Update the modes in `order`. Gives the wide model and its ranks."""
         tensor, view = self.tensor, self.tensor.holding(values)
         error = (old and old.error) or math.sqrt(max(1 - view.energy / (tensor.energy or 1), 0))
         tol, cold = self._negligible(error), old is None and self.init is None
@@ -242,27 +275,19 @@ class SubspaceIteration(Solver):
             start = self.padded(wide.factors, self.widths(ranks), rng)
             start = [start[m] if m in order else basis for m, basis in enumerate(bases)]
             wide = refine(view, start, ranks, order, tol, rng, False, core_is_heavy(tensor, ranks))
-        return wide, ranks, has_gap(wide.core, ranks, tol)
+        return wide, ranks
 
     def _all_modes(
-        self,
-        bases: list[Any],
-        ranks: Ranks,
-        old: State | None,
-        number: int,
-        rng: np.random.Generator,
+        self, bases: list[Any], ranks: Ranks, old: State | None, rng: np.random.Generator
     ) -> State:
         carry = old.carry if old else {}
         tol = self._negligible(old.error) if old else math.inf
         cold = old is None and self.init is None
-        step = update_all(self.tensor, bases, ranks, carry.get("guess"), tol, cold, rng)
-        ahead = {"bases": step.bases, "guess": step.guess, "earlier": old and old.error}
-        new = self.conclude(step.wide, ranks, ahead)
-        # This pass shows what the next would gain, so none is spent on confirming that.
-        change = relative_gain(self.tensor, step.gain, new.error)
-        # But updating all modes at once need not descend, or keep that promise.
-        if number > 3 and carry.get("earlier"):
-            change = min(change, 1 - new.error / carry["earlier"])
+        wide, bases, guess = update_all(
+            self.tensor, bases, ranks, carry.get("guess"), tol, cold, rng
+        )
+        new = self.conclude(wide, ranks, {"bases": bases, "guess": guess, "ambiguity": float(cold)})
+        # Updating all modes at once need not descend.
         if old and new.error > old.error and new.form.core.shape == old.form.core.shape:
-            return replace(old, change=change, carry={**new.carry, "wide": carry.get("wide")})
-        return replace(new, change=change)
+            return replace(old, change=None, carry={**new.carry, "wide": carry.get("wide")})
+        return new

@@ -85,16 +85,25 @@ def restarted(
 ) -> Tucker:
     """`wide`, whose corner is a local optimum, rotated to the best that `count` other starts find.
 
-    HOOI cannot trade a component for a stronger one, since all modes must change at once. Each
-    start mixes the weaker half of every mode with the columns beyond the rank.
+    HOOI cannot trade a component for a stronger one, since all modes must change at once. So each
+    start takes on a few more directions, mixes them with the weaker half, and drops as many again.
     """
+    modes, sizes = compressed(ranks), wide.core.shape
+
+    def mix(rotations: list[Any], starts: Ranks, ends: Ranks) -> None:
+        for mode in modes:
+            if (part := rotations[mode][:, starts[mode] : ends[mode]]).size:
+                part[...] = part @ random_basis(part.shape[1], part.shape[1], rng)
+
     for number in range(count):
-        rotations: list[Any] = [r and np.eye(n) for r, n in zip(ranks, wide.core.shape)]
-        for mode in compressed(ranks):
-            kept = (ranks[mode] or 0) // 2 * (number % 2)
-            rest = len(rotations[mode]) - kept
-            rotations[mode][kept:, kept:] = random_basis(rest, rest, rng)
-        first = number % len(compressed(ranks))
+        rotations: list[Any] = [r and np.eye(n) for r, n in zip(ranks, sizes)]
+        first = number % len(modes)
+        mix(rotations, ranks, sizes)
+        for extra in range((4, 1, 2, 1, 3, 1, 2, 1)[number % 8], 0, -1):
+            larger = capped([r and r + extra for r in ranks], sizes)
+            rotations = _hooi(wide.core, larger, rotations, 30 * tol, 0.0, first)[0]
+        if number:
+            mix(rotations, [r and r // 2 for r in ranks], larger)
         rotations, captured = _hooi(wide.core, ranks, rotations, tol, 0.0, first)
         if captured > energy(corner(wide, ranks).core) + tol:
             wide = rotate(wide, rotations)
@@ -149,6 +158,22 @@ def shrink(wide: Tucker, allowed: float) -> tuple[Tucker, list[int | None]]:
 
 def parameters(model: Tucker) -> int:
     return model.core.size + sum(f.size for f in model.factors if f is not None)
+
+
+def weakest(core: Array, ranks: Ranks) -> float:
+    """The least squared norm that the last direction of any mode has in the core's corner."""
+    kept = core[tuple(map(slice, ranks))]
+    cut = [m for m in compressed(ranks) if kept.shape[m] < core.shape[m]] or compressed(ranks)
+    return min(energy(kept.take(-1, mode)) for mode in cut)
+
+
+def ambiguity(core: Array, ranks: Ranks) -> float:
+    """What lies beyond the core's corner, over its `weakest` direction; at most 1.
+
+    It is tiny if the rest of the data is noise. The modes then barely affect each other.
+    """
+    dropped, least = dropped_energy(core, ranks), weakest(core, ranks)
+    return dropped / least if 0 < dropped < least else 1.0
 
 
 def dropped_energy(core: Array, ranks: Ranks) -> float:

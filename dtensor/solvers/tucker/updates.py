@@ -10,7 +10,14 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, energy, project, unfold, without
 from dtensor.kernels.subspaces import improve, is_small, leading, orthonormal, outside, power_step
 from dtensor.solvers.tree import projections
-from dtensor.solvers.tucker.truncation import Ranks, best_rotations, corner, narrow, rotate
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    ambiguity,
+    best_rotations,
+    corner,
+    narrow,
+    rotate,
+)
 
 _ROUNDS = 4
 PROBES = 2
@@ -83,16 +90,8 @@ def refine(
             return Tucker(core, factors)
         rotations = best_rotations(core, ranks, np.inf if brief else tol, rotations)
         wide = rotate(Tucker(core, factors), rotations)
-        if brief or len(order) == 1 or has_gap(wide.core, ranks, tol):
+        if brief or len(order) == 1:
             break
-        if energy(corner(wide, ranks).core) - before <= 2 * tol:
+        if (energy(corner(wide, ranks).core) - before) * ambiguity(wide.core, ranks) <= 2 * tol:
             break
     return wide
-
-
-def has_gap(core: Array, ranks: Ranks, tol: float) -> bool:
-    """Whether the spare columns hold next to nothing, as when the rest of the data is noise.
-
-    The modes then barely affect each other, and one update of each is enough.
-    """
-    return energy(core) - energy(core[tuple(map(slice, ranks))]) <= 20 * tol
