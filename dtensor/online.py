@@ -156,7 +156,7 @@ class OnlineTucker:
         with watching(tensor.meter, "online", self._progress, quick=True):
             update = partial(self._update, past, tensor, axis)
             form, missed = on_complete_data(tensor, update, "A stream")
-        norm = math.hypot(past.norm, math.sqrt(tensor.energy) / tensor.scale)
+        norm = math.hypot(past.norm, math.sqrt(tensor.measure_energy()) / tensor.scale)
         if not (math.isfinite(norm) and np.isfinite(form.core).all()):
             raise ValueError("The block's values are too large, or too far from the stream's.")
         self._model = None

@@ -48,7 +48,7 @@ def data():
     return 9 * (i % 7) * (j + 1) * (k + 2) + 20 * (i % 5 - 2) * (j - 1) * (k - 1) + i * j * k % 11
 
 
-def streamed(name, passes=np.inf, shift=0, **options):
+def streamed(name, passes=np.inf, shift=0, rank=3, **options):
     """The fit, and the passes that it has read. It fails if it reads more than `passes`."""
     i, j, k = np.indices((48, 40, 24))
     values = (i % 7) * (j % 4 + 1) * (k % 5 + 1) + 3 * (i % 5) * (j % 6) * (k % 3 + 1)
@@ -67,7 +67,7 @@ def streamed(name, passes=np.inf, shift=0, **options):
     x = da.from_array(values, (8, 10, 12)).map_blocks(counted, meta=np.empty((0, 0, 0)))
     call, own = STREAMED[name]
     with dask.config.set(scheduler="threads", num_workers=1):
-        return call(x, 3, memory="1.1MB", **own, **options), sum(read)
+        return call(x, rank, memory="1.1MB", **own, **options), sum(read)
 
 
 def write(name):
@@ -117,9 +117,10 @@ def test_it_refuses_other_data(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["cp-onepass", "tucker-onepass"])
 @pytest.mark.filterwarnings("ignore::dtensor.ConvergenceWarning")
-def test_raising_max_passes_from_1_carries_on(name, tmp_path):
-    first, _ = streamed(name, checkpoint=tmp_path / "c", max_passes=1)
-    model, _ = streamed(name, checkpoint=tmp_path / "c", max_passes=30)
+@pytest.mark.parametrize("rank", [2, 3])
+def test_raising_max_passes_from_1_carries_on(name, rank, tmp_path):
+    first, _ = streamed(name, rank=rank, checkpoint=tmp_path / "c", max_passes=1)
+    model, _ = streamed(name, rank=rank, checkpoint=tmp_path / "c", max_passes=30)
     assert model.report.history[: first.report.sweeps] == first.report.history
     assert model.report.sweeps > first.report.sweeps
-    assert model.error == pytest.approx(streamed(name)[0].error, rel=3e-3)
+    assert model.error == pytest.approx(streamed(name, rank=rank)[0].error, rel=3e-3)

@@ -181,7 +181,9 @@ class Sweeps(Generic[M]):
             return model
         if (norm := self._norm) is not None and state.exact and not fit.scale:
             # Centring moves the data and the model alike, so their distance is already known.
-            model.error = state.error * math.sqrt(tensor.energy) / tensor.scale / (norm or 1)
+            model.error = (
+                state.error * math.sqrt(tensor.measure_energy()) / tensor.scale / (norm or 1)
+            )
         else:
             model.error, norm = error_and_norm(model, fit.tensor)
         model.report = replace(report, passes=tensor.meter.passes, error_estimate=None, norm=norm)
