@@ -103,9 +103,9 @@ def reading(tensor: BlockedTensor, columns: int) -> float:
     return _PASS + _entries(tensor) * ((FETCH if tensor.source.local else _READ) + columns)
 
 
-def affords_descent(tensor: BlockedTensor, step: float, columns: int) -> bool:
-    """Whether fifty steps of that cost take less than a round, or than a pass."""
-    return 50 * step <= max(_ROUND, reading(tensor, columns))
+def affords(tensor: BlockedTensor, cost: float, columns: int) -> bool:
+    """Whether it is less than a round, or than a pass."""
+    return cost <= max(_ROUND, reading(tensor, columns))
 
 
 def sweep(target: Target, columns: int) -> float:

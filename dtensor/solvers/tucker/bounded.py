@@ -25,6 +25,7 @@ from dtensor.solvers.tucker.truncation import (
 )
 
 FIRST_RANK = 12
+_STUCK = 0.999  # times the last error; at ranks that cannot grow, such a sweep ends the search
 _HIGH_RANK = 64  # from here, and an eighth of the mode, Gram matrices cost less than doubling
 
 
@@ -71,7 +72,7 @@ class ErrorBounded(SubspaceIteration):
 
     def sweep(self, state: State | None, number: int) -> State:
         new = self._sweep_or_jump(state, number)
-        stuck = state and _shapes(new) == _shapes(state) and new.error > 0.999 * state.error
+        stuck = state and _shapes(new) == _shapes(state) and new.error > _STUCK * state.error
         if stuck and new.error > self.max_error:
             raise self._unreachable(new)
         if state is None or state.error > self.max_error:

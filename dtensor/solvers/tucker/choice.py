@@ -15,7 +15,7 @@ from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.schedule import sweep_costs
 from dtensor.solvers.tucker.subspace import SubspaceIteration
-from dtensor.solvers.tucker.truncation import Ranks, compressed
+from dtensor.solvers.tucker.truncation import compressed
 
 _FREE_TOL = 1e-5  # the factors still turn where the error is flat
 
@@ -32,7 +32,7 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         solver.direct = False  # more passes would improve it
         return solver
     first, *others = compressed(ranks)
-    if not others and _gram_pays(tensor, ranks, first):
+    if not others and tensor.spans(first) and costs.affords(tensor, tensor.shape[first] ** 3, 0):
         decide("Only one short mode is compressed, so its singular vectors are the answer.")
         return hosvd(tensor, problem)
     if max_error is not None:
@@ -58,11 +58,6 @@ def _gram_cost(tensor: BlockedTensor, mode: int) -> float:
     return costs.reading(tensor, size // 2) + size**3 if tensor.spans(mode) else math.inf
 
 
-def _gram_pays(tensor: BlockedTensor, ranks: Ranks, mode: int) -> bool:
-    """Whether it costs less than two passes of iteration."""
-    return _gram_cost(tensor, mode) <= 2 * costs.reading(tensor, 2 * (ranks[mode] or 0))
-
-
 def one_pass(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
     return OnePass(tensor, problem.ranks, problem.seed)
 
@@ -77,7 +72,8 @@ def hooi(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         return hosvd(tensor, problem)
     if problem.init is not None and problem.max_error is None:
         return Hooi(tensor, problem.init, problem.seed)
-    if problem.max_error is not None or all(_gram_pays(tensor, problem.ranks, m) for m in modes):
+    grams = sum(_gram_cost(tensor, mode) for mode in modes)
+    if problem.max_error is not None or costs.affords(tensor, grams, 0):
         return Hooi(tensor, hosvd(tensor, problem), problem.seed)
     decide("HOOI starts from the default fit, which costs less than the Gram matrices of ST-HOSVD.")
     return Hooi(tensor, SubspaceIteration(tensor, problem.ranks, problem.seed), problem.seed)

@@ -11,12 +11,10 @@ from dtensor.kernels.products import Array, energy, project, storage_axes, unfol
 from dtensor.kernels.subspaces import is_small, leading, orthonormal, outside, power_step
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import can_subtract
-from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.truncation import Ranks
 from dtensor.solvers.tucker.updates import PROBES
 
 _FIBRES_PER_COLUMN = 128  # with white noise, the first pass then ends 0.4% above the best
-_FEWEST_PER_COLUMN = 16  # fewer, as a long mode allows, miss more than random columns do
 
 
 def sampled_bases(
@@ -30,15 +28,11 @@ def sampled_bases(
     if tensor.is_loaded and not tensor.is_sparse:  # all its fibres cost less than another sweep
         whole = tensor.project([None] * tensor.ndim).astype(np.float64, copy=False)
         if all(is_small(unfold(whole, m), 4 * (widths[m] or 0)) for m in sets[0]):
+            decide("The first pass starts from exact singular vectors, which cost little here.")
             return {m: leading(unfold(whole, m), widths[m] or 0) for m in sets[0]}
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
-
-    def doubt(modes: Modes) -> tuple[bool, int]:
-        """A sample shows the most of a short mode, unless contracting that would leave too much."""
-        entries = view_bytes(tensor, widths, modes) / tensor.precision.itemsize
-        return entries > MOST_SHARE * tensor.size, tensor.shape[modes[0]]
-
-    modes = min(counts, key=doubt, default=())
+    # A sample shows the most of a short mode.
+    modes = min(counts, key=lambda modes: tensor.shape[modes[0]], default=())
     bases = {}
     for mode in modes:
         width = widths[mode] or 0
@@ -60,7 +54,7 @@ def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
     rank, length = max(ranks[m] or 0 for m in modes), max(tensor.shape[m] for m in modes)
     most = max(min(tensor.budget.room // 32, tensor.size // 16 // len(modes)), 2**16) // length
     count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
-    return count if count >= _FEWEST_PER_COLUMN * rank else 0
+    return count if count >= 2 * rank else 0
 
 
 def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:

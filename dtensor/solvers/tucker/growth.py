@@ -40,8 +40,8 @@ _MOST_PASSES = 8  # to find a block's own subspaces
 _SWEEPS = {"sketch": 2, "random": 20}  # of the paper's update; each one forgets more
 _SETTLED = 1e-3
 _LARGE = 2**21  # entries; fewer do not measure the noise well enough to save a pass
-_FLAT = 0.05  # of the squared distance, in the spare columns
-_HARMLESS = 1e-2  # of the squared distance
+_FLAT = 0.05  # of the squared distance; with more in the spare columns, it is not just noise
+_HARMLESS = 1e-2  # of the squared distance; losing less is not worth reading a block again
 
 
 class Plan(NamedTuple):
@@ -83,7 +83,7 @@ def stationary_summary(
     bases = only(narrow(past.factors, ranks), [fixed])
     spare = dropped_energy(past.core / distance, ranks)  # little, if the residual is noise
     too_large = view_bytes(tensor, ranks, (fixed,)) > tensor.budget.room
-    if spare > _FLAT or too_large or 4 * (ranks[fixed] or 0) > shape[fixed]:
+    if spare > _FLAT or too_large:
         return None
 
     view = tensor.holding(tensor.project(bases))

@@ -8,6 +8,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Factors, contract, energy, unfold
 from dtensor.kernels.subspaces import improve, leading, orthonormal
+from dtensor.solvers import costs
 from dtensor.solvers.driver import Solver, State, assess, iterate
 from dtensor.solvers.outline import Outline
 from dtensor.solvers.tree import projection_outline, projections
@@ -15,7 +16,6 @@ from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import compressed, widths_of
 
-_EXACT_SVD = 1024  # the shorter side of an unfolding up to which its SVD is cheap beside a pass
 _START_SWEEPS = 3
 
 
@@ -52,7 +52,7 @@ class Hooi(Solver):
         for mode, view in projections(self.tensor, factors, modes):
             view = view.astype(np.float64, copy=False)
             matrix = unfold(view, mode)
-            if min(matrix.shape) <= _EXACT_SVD:
+            if costs.affords(self.tensor, min(matrix.shape) * matrix.size, 0):
                 factors[mode] = leading(matrix, factors[mode].shape[1])
             else:
                 factors[mode] = improve(matrix, factors[mode], factors[mode].shape[1], 0.0)

@@ -104,7 +104,8 @@ def core_is_heavy(tensor: BlockedTensor, ranks: Ranks) -> bool:
     """Whether iterating on a core of these ranks costs more than another pass."""
     sizes = core_shape(ranks, tensor.shape)
     columns = max(r or 0 for r in ranks)
-    return not costs.affords_descent(tensor, 2 * len(sizes) * math.prod(sizes) * columns, columns)
+    sweep = 2 * len(sizes) * math.prod(sizes) * columns
+    return not costs.affords(tensor, 50 * sweep, columns)
 
 
 def oversized_views(tensor: BlockedTensor, widths: Ranks) -> list[int]:

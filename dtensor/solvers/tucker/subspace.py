@@ -25,7 +25,7 @@ from dtensor.solvers.outline import Outline, blank, blanks, held, projection
 from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_residual_directions
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
-from dtensor.solvers.tucker.schedule import core_is_heavy, oversized_views, schedule, view_bytes
+from dtensor.solvers.tucker.schedule import core_is_heavy, oversized_views, schedule
 from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import (
     Ranks,
@@ -39,6 +39,7 @@ from dtensor.solvers.tucker.truncation import (
 from dtensor.solvers.tucker.updates import PROBES, refine
 
 _CLEAR = 0.1  # an `ambiguity` below which one update settles a mode, and no other optimum is near
+_SLOWEST = 0.8  # rate of convergence that is believed; a ratio of two gains is a rough guess
 _TRADED = 0.2  # of the weakest direction, which is the most that another optimum tends to gain
 
 
@@ -89,7 +90,7 @@ class SubspaceIteration(Solver):
         factors, core = blanks(tensor.shape, widths), core_shape(widths, tensor.shape)
         along, sets = schedule(tensor, widths)
         if along is not None:
-            rows = blank(*core_shape(only(widths, [along]), tensor.shape))  # type: ignore[arg-type]
+            rows = blank(*(core[m] if m == along else n for m, n in enumerate(tensor.shape)))
             return Outline([PowerStep(along, rows)], held(tensor.shape, widths, 5, 8), 1, 1, 3)
         if sets is not None:
             questions = [projection(only(factors, contracted)) for contracted in sets]
@@ -116,9 +117,10 @@ class SubspaceIteration(Solver):
         if old is None:
             return replace(new, change=math.inf, carry={**new.carry, "ambiguity": doubt})
         fall, before = max(relative_fall(old.error, new.error), 0), old.carry.get("fall", math.inf)
-        left = fall / (1 - min(fall / (before or 1), 0.8))
-        products = 2 if "view" in new.carry else 1  # that a pass along a long mode takes
-        left *= max(doubt, old.carry.get("ambiguity", 1)) ** products
+        left = fall / (1 - min(fall / (before or 1), _SLOWEST))
+        # The square is HOOI's own rate. Half a sweep from a sample's bases does not reach that.
+        whole = "view" in new.carry or self.tensor.is_loaded
+        left *= max(doubt, old.carry.get("ambiguity", 1)) ** (2 if whole else 1)
         if new.form is old.form:  # a rejected update shows nothing
             left = before
         return replace(new, change=left, carry={**new.carry, "ambiguity": doubt, "fall": fall})
@@ -194,11 +196,6 @@ class SubspaceIteration(Solver):
         tensor, widths, contracted = self.tensor, self.widths(ranks), sets[0]
         if sampled := {} if self.init else sampled_bases(tensor, sets, ranks, widths, rng):
             contracted, known = tuple(sampled), [*map(sampled.get, range(tensor.ndim))]
-        elif self.init is None:  # random columns miss more, so it takes more of them
-            pairs = enumerate(zip(widths, tensor.shape))
-            wider = [w and min(3 * w, n) if (m,) == contracted else w for m, (w, n) in pairs]
-            if view_bytes(tensor, wider, contracted) <= tensor.budget.room:
-                widths = wider if tensor.budget.holds(self._held(wider)) else widths
         other = sets[sets[0] == contracted]  # the next pass contracts these, so they come last
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m in other)
         bases = self.padded(known, widths, rng)
@@ -221,7 +218,7 @@ class SubspaceIteration(Solver):
         stale = old.carry.get("contracted", ())
         contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
         if old.carry.get("ambiguity", 1) < _CLEAR and "fall" not in old.carry:
-            # Only the stale modes can still gain, and a view of those alone is far smaller.
+            decide("The ranks are clear, so the second pass keeps only what the first contracted.")
             contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
         view = self.tensor.project(only(bases, contracted))
