@@ -13,7 +13,6 @@ from dtensor.solvers.tucker.gappy_bounded import GappyBounded
 from dtensor.solvers.tucker.hooi import Hooi
 from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
-from dtensor.solvers.tucker.schedule import sweep_costs
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import compressed
 
@@ -44,7 +43,8 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
     # ST-HOSVD, and as much again for HOOI, against one oversampled sweep.
     grams = 2 * sum(_gram_cost(tensor, mode) for mode in compressed(ranks))
     fits = tensor.meter.allows(tensor.ndim + 1) and tensor.budget.allows(4 * tensor.size)
-    if init is None and fits and grams < min(sweep_costs(tensor, iteration.widths(ranks)).values()):
+    sweep = min(iteration.costs(tuple(iteration.widths(ranks))).values())
+    if init is None and fits and grams < sweep:
         decide("The ranks are near the sizes, so Gram matrices cost less than oversampling.")
         solver = Hooi(tensor, hosvd(tensor, problem), seed)
         solver.tol = iteration.tol

@@ -27,9 +27,10 @@ def sampled_bases(
     """Bases for the modes in one of `sets`, with room for probes. Empty if no sample will do."""
     if tensor.is_loaded and not tensor.is_sparse:  # all its fibres cost less than another sweep
         whole = tensor.project([None] * tensor.ndim).astype(np.float64, copy=False)
-        if all(is_small(unfold(whole, m), 4 * (widths[m] or 0)) for m in sets[0]):
-            decide("The first pass starts from exact singular vectors, which cost little here.")
-            return {m: leading(unfold(whole, m), widths[m] or 0) for m in sets[0]}
+        for modes in sets:
+            if all(is_small(unfold(whole, m), 4 * (widths[m] or 0)) for m in modes):
+                decide("The first pass starts from exact singular vectors, which cost little here.")
+                return {m: leading(unfold(whole, m), widths[m] or 0) for m in modes}
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
     # A sample shows the most of a short mode.
     modes = min(counts, key=lambda modes: tensor.shape[modes[0]], default=())

@@ -34,11 +34,6 @@ def view_bytes(tensor: BlockedTensor, widths: Ranks, contracted: Modes) -> int:
     return math.prod(core_shape(kept, tensor.shape)) * tensor.precision.itemsize
 
 
-def schedule(tensor: BlockedTensor, widths: Ranks) -> Schedule:
-    options = sweep_costs(tensor, widths)
-    return min(options, key=options.__getitem__)
-
-
 def sweep_costs(tensor: BlockedTensor, widths: Ranks) -> dict[Schedule, float]:
     """Of the schedules that fit in memory."""
     modes = compressed(widths)

@@ -8,6 +8,7 @@ view. Or each pass gathers every mode's own small view, and all modes are update
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from dtensor.solvers.outline import Outline, blank, blanks, held, projection
 from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_residual_directions
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
-from dtensor.solvers.tucker.schedule import core_is_heavy, oversized_views, schedule
+from dtensor.solvers.tucker.schedule import Schedule, core_is_heavy, oversized_views, sweep_costs
 from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import (
     Ranks,
@@ -63,6 +64,7 @@ class SubspaceIteration(Solver):
     ) -> None:
         super().__init__(tensor, seed)
         self.ranks, self.init, self.oversampling, self.restart = ranks, init, spare, restart
+        self.costs = cache(partial(sweep_costs, tensor))
 
     def widths(self, ranks: Ranks, contested: bool = False) -> list[int | None]:
         """The ranks with their oversampling, of which there is less if memory is short."""
@@ -82,13 +84,17 @@ class SubspaceIteration(Solver):
                 break
         return widths
 
+    def schedule(self, widths: Ranks) -> Schedule:
+        options = self.costs(tuple(widths))
+        return min(options, key=options.__getitem__)
+
     def _held(self, widths: Ranks) -> int:
         return held(self.tensor.shape, widths, 8, 8)
 
     def outline(self) -> Outline:
         tensor, widths, modes = self.tensor, self.widths(self.ranks), compressed(self.ranks)
         factors, core = blanks(tensor.shape, widths), core_shape(widths, tensor.shape)
-        along, sets = schedule(tensor, widths)
+        along, sets = self.schedule(widths)
         if along is not None:
             rows = blank(*(core[m] if m == along else n for m, n in enumerate(tensor.shape)))
             return Outline([PowerStep(along, rows)], held(tensor.shape, widths, 5, 8), 1, 1, 3)
@@ -154,10 +160,10 @@ class SubspaceIteration(Solver):
             known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
         else:
             known = old.carry["bases"]
-        along, sets = chosen = schedule(tensor, widths)
+        along, sets = chosen = self.schedule(widths)
         if old and self._is_contested(old):
             wider = self.widths(ranks, contested=True)
-            if schedule(tensor, wider) == chosen and not core_is_heavy(tensor, wider):
+            if self.schedule(wider) == chosen and not core_is_heavy(tensor, wider):
                 widths = wider
         decide(f"Each pass {chosen}. Of the ways that fit in memory, that costs the least.")
         if along is not None:
