@@ -221,7 +221,7 @@ def test_limits_that_do_not_bind_change_nothing(noisy):
     [
         ((90, 80, 70), 4, None, "a sample of fibres"),
         ((90, 80, 70), 4, None, "the second pass keeps only"),
-        ((30, 20, 10), 4, None, "exact singular vectors"),
+        ((30, 20, 10), 4, None, "converges tightly"),
         ((8, 600, 500), 4, None, "in turn"),
         ((4000, 12, 10), 3, None, "updates mode 0 and contracts it"),
         ((120, 110, 100), 4, "1MiB", "all modes at once"),

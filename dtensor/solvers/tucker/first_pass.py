@@ -8,7 +8,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.sampling import MOST_SHARE
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array, energy, project, storage_axes, unfold
-from dtensor.kernels.subspaces import is_small, leading, orthonormal, outside, power_step
+from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.truncation import Ranks
@@ -25,12 +25,6 @@ def sampled_bases(
     rng: np.random.Generator,
 ) -> dict[int, Array]:
     """Bases for the modes in one of `sets`, with room for probes. Empty if no sample will do."""
-    if tensor.is_loaded and not tensor.is_sparse:  # all its fibres cost less than another sweep
-        whole = tensor.project([None] * tensor.ndim).astype(np.float64, copy=False)
-        for modes in sets:
-            if all(is_small(unfold(whole, m), 4 * (widths[m] or 0)) for m in modes):
-                decide("The first pass starts from exact singular vectors, which cost little here.")
-                return {m: leading(unfold(whole, m), widths[m] or 0) for m in modes}
     counts = {modes: count for modes in sets if (count := _fibre_count(tensor, modes, ranks))}
     # A sample shows the most of a short mode.
     modes = min(counts, key=lambda modes: tensor.shape[modes[0]], default=())

@@ -124,7 +124,7 @@ class SubspaceIteration(Solver):
             return replace(new, change=math.inf, carry={**new.carry, "ambiguity": doubt})
         fall, before = max(relative_fall(old.error, new.error), 0), old.carry.get("fall", math.inf)
         left = fall / (1 - min(fall / (before or 1), _SLOWEST))
-        # The square is HOOI's own rate. Half a sweep from a sample's bases does not reach that.
+        # The square is HOOI's own rate. Half a sweep on a large tensor's noise may not reach that.
         whole = "view" in new.carry or self.tensor.is_loaded
         left *= max(doubt, old.carry.get("ambiguity", 1)) ** (2 if whole else 1)
         if new.form is old.form:  # a rejected update shows nothing
