@@ -124,6 +124,8 @@ class SubspaceIteration(Solver):
             return replace(new, change=math.inf, carry={**new.carry, "ambiguity": doubt})
         fall, before = max(relative_fall(old.error, new.error), 0), old.carry.get("fall", math.inf)
         left = fall / (1 - min(fall / (before or 1), _SLOWEST))
+        if before < SubspaceIteration.tol:  # near the end, one view may gain while the other cannot
+            left = max(left, before)
         # The square is HOOI's own rate. Half a sweep on a large tensor's noise may not reach that.
         whole = "view" in new.carry or self.tensor.is_loaded
         left *= max(doubt, old.carry.get("ambiguity", 1)) ** (2 if whole else 1)
