@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
 
     prior: float = priors.LIGHT
     shrinkage: float = 0.0
+    limit: float = math.inf
+    """The distance that the shrinkage may lead to."""
 
 
 class Pipeline(Solver):

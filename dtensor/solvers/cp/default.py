@@ -23,7 +23,7 @@ from dtensor.solvers.target import Target, expanded
 from dtensor.solvers.tree import mttkrp_outline
 
 _SWEEPS_FIRST = 10  # of ALS, which is safer than Gauss-Newton far from a minimum
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 8
 _SHRINKAGE_COSTS = 0.005  # of the error, at most, to keep components from cancelling
 
 
@@ -112,7 +112,7 @@ class DefaultCp(Pipeline):
 
     def search(self, target: Target, first: list[Kruskal], tuning: Tuning) -> list[Walk]:
         """Rounds of starts, until the best is found twice and no exchange improves on it."""
-        width, walks, before = costs.starts(target, self.columns), list[Walk](), math.inf
+        width, walks, before, calm = costs.starts(target, self.columns), list[Walk](), math.inf, 0
 
         def add(models: list[Kruskal], count: int) -> None:
             numbers = range(len(walks) + len(models), len(walks) + count)
@@ -127,11 +127,13 @@ class DefaultCp(Pipeline):
                 best = best_of(walks)
                 least = best.objective[0] * (1 + SAME) + 1e-24 * target.total()
                 found = sum(walk.objective[0] <= least for walk in walks)
-                # A minimum that most starts reach is seldom beaten.
-                if found > 1 and (before <= least or (found > 2 and 2 * found > len(walks))):
+                calm, before = (calm + 1) * (before <= least), best.objective[0]
+                # Unless all starts agree, two rounds must fail to beat it; or one, if they are dear.
+                if found > 1 and calm >= min(len(walks) - found + (found < 4), 2, width):
                     break
-                before = best.objective[0]
-                add(self._exchanges(target, best.model, -(-width // 2), len(walks), tuning), width)
+                count = width - width // 4
+                models = self._exchanges(target, best.model, count, calm, len(walks), tuning)
+                add(models, width)
         except OutOfPasses:
             if not walks:
                 raise
@@ -162,20 +164,24 @@ class DefaultCp(Pipeline):
         return Als(Target.of(self.tensor), self.penalties).admit(model)
 
     def _exchanges(
-        self, target: Target, model: Kruskal, count: int, number: int, tuning: Tuning
+        self, target: Target, model: Kruskal, count: int, calm: int, number: int, tuning: Tuning
     ) -> list[Kruskal]:
         """The model with more components, which find what it lacks, and then without idle ones."""
         if self.penalties.fixed:
             return []
-        extra = replace(self.problem, rank=1 + self.columns // 8)
+        extra = replace(self.problem, rank=1 + self.columns // 4)
         added = self._admitted(numbered_start(target.shape, extra, number))
         factors = [np.hstack(pair) for pair in zip(model.factors, added.factors)]
         walk = Walk.start(stacked([Kruskal(np.append(model.weights, added.weights), factors)]))
         larger = descend(self._sweep(target, tuning), walk, 0, _SWEEPS_FIRST)[0].model
         models = []
-        # The first gives up whichever are the most idle. The others each give up an old one.
+        # The first gives up whichever are the most idle. The others each give up an old one,
+        # and after `calm` rounds that found nothing, they go on to other old ones.
         old = [r for r in by_idleness(larger) if r < self.columns]
-        for smaller in [larger, *(without(larger, r) for r in old[: count - 1])]:
+        for smaller in [
+            larger,
+            *(without(larger, r) for r in np.roll(old, -calm * (count - 1))[: count - 1]),
+        ]:
             while len(smaller.weights) > self.columns:
                 smaller = without(smaller, by_idleness(smaller)[0])
             models.append(smaller)
@@ -183,16 +189,20 @@ class DefaultCp(Pipeline):
 
     def tuned(self, target: Target, walk: Walk, tuning: Tuning) -> tuple[Walk, Tuning]:
         """If components cancel: a penalty on their size that stops it, if the error allows one."""
+        while walk.distance[0] > tuning.limit and tuning.shrinkage > 1e-15:
+            tuning = tuning._replace(shrinkage=tuning.shrinkage / 3)
+            (walk,) = self.descend(target, [walk.model], tuning)
         if tuning.shrinkage or self.ridge is not None or not cancelling(walk.model):
             return walk, tuning
-        distance = walk.distance[0]
+        distance = float(walk.distance[0])
+        limit = distance * (1 + _SHRINKAGE_COSTS) ** 2
         light = _SHRINKAGE_COSTS * distance / np.vdot(walk.form.weights, walk.form.weights)
         for shrinkage in light * 3.0 ** np.arange(12 if light > 1e-30 else 0) / 2:
-            trial = tuning._replace(shrinkage=float(shrinkage))
+            trial = tuning._replace(shrinkage=float(shrinkage), limit=limit)
             if not target.tensor.meter.allows(3 * len(self.ranks)):
                 break
             (held,) = self.descend(target, [walk.model], trial, trial=True)
-            if tuning.shrinkage and held.distance[0] > distance * (1 + _SHRINKAGE_COSTS) ** 2:
+            if tuning.shrinkage and held.distance[0] > limit:
                 break
             walk, tuning = held, trial
             if not cancelling(walk.model, margin=2):
