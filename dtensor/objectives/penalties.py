@@ -14,6 +14,8 @@ from dtensor.kernels.products import Array
 from dtensor.kernels.rows import hals, least_squares, plus_diagonal
 from dtensor.objectives.constraints import Constraint, NonNegative
 
+_LC = 1
+
 
 class Prior(NamedTuple):
     """Gaussian priors on the columns, with the weights multiplied in. One entry per mode."""
@@ -23,10 +25,11 @@ class Prior(NamedTuple):
     """Which columns are pulled towards their own mean, rather than towards zero."""
 
     @classmethod
-    def fitted(cls, model: Kruskal, noise: Array, most: float) -> "Prior":
-        """For entries whose variance around the model is `noise`.
+    def fitted(cls, model: Kruskal, noise: Array, most: float, multiple: float = 1.0) -> "Prior":
+        """For entries whose variance around the model is `noise`, times a `multiple`.
 
-        No precision exceeds `most`, or a component that starts weak would die.
+        No precision exceeds `most`, or a component that starts weak would die. A multiple above 1
+        is meant to do just that, so it raises the limit, and spares the columns that hold a level.
         """
         squares = np.where(model.weights > 0, model.weights**2, np.inf)
         precisions, levels = [], []
@@ -35,8 +38,10 @@ class Prior(NamedTuple):
             # Only a column that carries a level is centred on it. A weak one would turn constant.
             levels.append(level := variation < 0.5)
             with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-                own = noise[..., None] * factor.shape[-2] / squares / np.where(level, variation, 1)
-            precisions.append(np.fmin(own, np.where(level, most, most / len(model.factors))))
+                own = noise[..., None] * factor.shape[-2] / squares * min(multiple, 1)
+                centred = np.fmin(own / variation, most / _LC)
+            plain = np.fmin(own, most / len(model.factors)) * max(multiple, 1)
+            precisions.append(np.where(level, centred, plain))
         return cls(precisions, levels)
 
     def on_weights(self, factors: Sequence[Array], but: int = -1) -> Array:

@@ -103,7 +103,7 @@ class Sweeps(Generic[M]):
         if self.fit.method.name == "auto":
             tensor.load()
         if tensor.is_loaded:
-            decide("The tensor is small, so it is read once and kept.")
+            decide("The tensor is small, so a copy of it is kept.")
         return self._checkpoint.start(tensor, choose) if self._checkpoint else (choose(), Run())
 
     def _solve(self, solver: Solver, run: Run) -> M:

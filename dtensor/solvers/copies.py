@@ -16,6 +16,9 @@ from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.gaps import design_matrix
 from dtensor.kernels.products import Array, Factors, energy, fold, unfold
 from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, widen
+from dtensor.objectives.losses import Loss
+from dtensor.solvers import residuals
+from dtensor.solvers.costs import Layout
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.driver import Run, Solver, State, assess, iterate
 from dtensor.solvers.target import Target, coordinates, expanded
@@ -51,11 +54,6 @@ class Copy(NamedTuple):
         return min(kept), max(spare)
 
 
-def overstep(tensor: BlockedTensor) -> float:
-    """Zeros in the gaps shrink a residual by the density, so a correction is enlarged again."""
-    return 1 / coverage.survey(tensor).densities[2] if tensor.has_gaps else 1.0
-
-
 def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Copy:
     """The first copy of complete data."""
     if not tensor.meter.allows(2):
@@ -83,34 +81,34 @@ def first_copy(tensor: BlockedTensor, state: State) -> Copy:
 
 def rough_fill(
     tensor: BlockedTensor,
-    ranks: Ranks,
-    widths: Ranks,
+    layout: Layout,
     seed: int,
     base: Tucker | None = None,
-    mask: Array | None = None,
+    loss: Loss | None = None,
 ) -> Copy:
-    """For data with gaps: `base`, or else the mean, plus a fit of the residual with zeros in them.
+    """`base`, or else the mean, plus a fit of its residual, in which gaps are zeros.
 
     A start that took the gaps themselves for zeros would spend a component on the hole.
     """
+    ranks, widths, mask, _ = layout
     base = base or _level(tensor, ranks)
-    residual = tensor.misfit(base)
+    residual = residuals.of(tensor, base, loss)
     with noting(None):
-        rest = compress(residual, ranks, widths, seed).target
-    core, step = rest.tensor.source.array, overstep(tensor)
-    if step > 2 and tensor.meter.allows(2):  # few observations may lie anywhere: measure the step
-        step = energy(core) / (
-            tensor.misfit(Tucker(core, rest.bases), data=0).measure_energy() or 1
-        )
+        rest = compress(residual.tensor, ranks, widths or ranks, seed).target
+    core, step = rest.tensor.source.array, residual.step
+    if step > 2 and not loss and tensor.meter.allows(2):  # few observations may lie anywhere
+        seen = tensor.misfit(Tucker(core, rest.bases), data=0).measure_energy()
+        step = energy(core) / seen if seen else step
     bases = [q if q is None else extended(q, f) for q, f in zip(rest.bases, base.factors)]
     whole = coordinates(base, bases).dense()
     whole[tuple(map(slice, core.shape))] += step * core
-    lost = max(residual.energy - step * energy(core), 0.0)
     whole = whole if mask is None else whole * mask
+    before = residual.measured()[0]
+    lost = max(before - step * energy(core), 0.0)
     target = Target.copy(tensor, Tucker(whole, bases), lost=lost, weight=1 / step, mask=mask)
     model, distance = truncated(target, ranks)
     error = math.sqrt(distance / (tensor.energy or 1))
-    return Copy(target, State(model, error, exact=False, change=math.inf))
+    return Copy(target, State(model, error, False, math.inf, objective=before))
 
 
 def _level(tensor: BlockedTensor, ranks: Ranks) -> Tucker:
@@ -126,13 +124,14 @@ def truncated(
     start: Tucker | None = None,
     restarts: int = 0,
     rng: np.random.Generator | None = None,
+    tol: float = 1e-6,
 ) -> tuple[Tucker, float]:
     """The best Tucker model of a copy, its mask filled with means, and the model's distance."""
     core, mask = target.tensor.source.array, target.mask
     if mask is not None:
         places = tuple(mode for mode, n in enumerate(mask.shape) if n > 1)
         core = core + (1 - mask) * (core.sum(axis=places, keepdims=True) / mask.sum())
-    tol = 1e-6 * (target.lost / target.weight + 1e-9 * energy(core))
+    tol *= abs(target.lost) / target.weight + 1e-9 * energy(core)
     identities: list[Any] = [r and np.eye(n) for r, n in zip(ranks, core.shape)]
     warm = start and [
         f if f is None else extended(orthonormal(f), eye)
@@ -144,29 +143,30 @@ def truncated(
     return expanded(model, target.bases), target.lost + target.weight * distance
 
 
-def fill(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int, mask: Array | None) -> Copy:
-    """The first copy of data with gaps, which ever better Tucker models fill. `mask` is kept.
+def fill(tensor: BlockedTensor, layout: Layout, seed: int, loss: Loss | None = None) -> Copy:
+    """The first copy of data with gaps or outliers, which ever better Tucker models fill.
 
     The errors of a fill look like components, and one that fitted them would hand them on for
     ever. So only components that are far stronger than those errors make the next fill.
     """
-    gaps = coverage.survey(tensor)
-    share = 1 - tensor.count / (tensor.size * (1 if mask is None else mask.mean()))
-    base, residual = None, tensor.energy - tensor.count * gaps.mean**2
+    places = tensor.size * (1 if layout.mask is None else layout.mask.mean())
+    share, base = 1.0 if loss else 1 - coverage.survey(tensor).count / places, None
+    previous = math.inf
     while True:
-        copy = rough_fill(tensor, ranks, widths, seed, base, mask)
-        if share < 1e-12 or not tensor.meter.allows(2 * _PASSES):
-            return copy
-        model, least = copy.tucker.form, min(30 * share, _TRUSTED) * residual
+        copy = rough_fill(tensor, layout, seed, base, loss)
+        model, before = copy.tucker.form, copy.tucker.objective or 0.0
+        least = min(30 * share, _TRUSTED) * before / (copy.target.weight if loss else 1)
         strong = [
             rank and max(int(np.sum(np.square(unfold(model.core, mode)).sum(axis=1) > least)), 1)
-            for mode, rank in enumerate(ranks)
+            for mode, rank in enumerate(layout.ranks)
         ]
-        base, before = corner(model, strong), residual
-        # An estimate, which the fill's own errors make too hopeful beyond a hundredfold gain.
-        residual = max(copy.target.distance(base, 0.0, exactly=True), 1e-2 * share * before)
-        if strong == list(ranks) or not 1e-20 * tensor.energy < residual < 0.7 * before:
+        base = corner(model, strong)
+        after = copy.target.distance(base, 0.0, exactly=True)
+        # Each fill must be far better than the last, as the copy promised and as it turned out.
+        worth = 1e-20 * tensor.energy < before < 0.8 * previous and after < 0.7 * before
+        if strong == list(layout.ranks) or not worth or not tensor.meter.allows(2 * _PASSES):
             return copy
+        previous = before
 
 
 def _pattern(mask: Array, shape: Sequence[int], mode: int) -> Array:
@@ -174,14 +174,21 @@ def _pattern(mask: Array, shape: Sequence[int], mode: int) -> Array:
     return np.broadcast_to(mask, [1 if m == mode else n for m, n in enumerate(shape)]).ravel()
 
 
-def around(model: Form, copy: Target | None, widths: Ranks) -> list[Array | None]:
-    """Bases that hold the model's factors, and then the most of what else the last copy held."""
+def around(
+    model: Form, copy: Target | None, widths: Ranks, last: Form | None = None
+) -> list[Array | None]:
+    """Bases that hold the model's factors, and then the most of what else the last copy held.
+
+    With the directions that led here from the `last` model, passes converge as conjugate gradients do.
+    """
     bases: list[Array | None] = []
     for mode, (factor, width) in enumerate(zip(model.factors, widths)):
         if factor is None or width is None or width >= len(factor):
             bases.append(None)
             continue
         basis = orthonormal(factor)
+        if last is not None and (count := (width - basis.shape[1]) // 2) > 0:
+            basis = extended(basis, leading(outside(last.factors[mode], basis), count))  # type: ignore[arg-type]
         if copy is not None and (old := copy.bases[mode]) is not None and width > basis.shape[1]:
             unfolding = unfold(copy.tensor.source.array, mode)
             squares, vectors = np.linalg.eigh(unfolding @ unfolding.T)
@@ -195,14 +202,13 @@ def corrected(
     tensor: BlockedTensor,
     model: Form,
     bases: Factors,
-    residual: BlockedTensor | None = None,
-    step: float = 1.0,
+    residual: residuals.Residual | None = None,
     mask: Array | None = None,
 ) -> tuple[Target, State]:
     """From one pass, the corrected copy at a model that lies in `bases`, and the model's state.
 
-    The copy is the model plus `step` times the `residual`, by default X − model, as far as that
-    lies in the bases or bears on the gradient.
+    The copy is the model plus a step of the `residual`, by default X − model, as far as that lies
+    in the bases or bears on the gradient. The state's objective is the model's loss.
     """
     modes, inner = compressed([q if q is None else 1 for q in bases]), coordinates(model, bases)
     own, rows = inner.dense(), []
@@ -212,13 +218,14 @@ def corrected(
             design = design * _pattern(mask, own.shape, mode)
         rows.append(orthonormal(design.T).T)
     against = [fold(each, own.shape, mode) for mode, each in zip(modes, rows)]
-    source = tensor if residual is None else residual
+    source, step = (tensor, 1.0) if residual is None else residual[:2]
     *arms, core = source.views(bases, [*((mode,) for mode in modes), ()], [*against, None])
     if residual is None:
         state = assess(tensor, model, float(np.vdot(own, 2.0 * core - own)))
-        core = core - own
+        core, value = core - own, state.error**2 * tensor.energy
     else:
-        state = State(model, math.sqrt(residual.energy / (tensor.energy or 1)))
+        value, distance = residual.measured()
+        state = State(model, math.sqrt(distance / (tensor.energy or 1)))
 
     wider = list(bases)
     for mode, arm in zip(modes, arms):
@@ -230,7 +237,9 @@ def corrected(
         beyond = slice(own.shape[mode], None)
         added = np.asarray(wider[mode])[:, beyond].T @ arm @ each
         whole[(*inside[:mode], beyond, *inside[mode + 1 :])] = fold(added, own.shape, mode)
-    lost = max(state.error**2 * tensor.energy - step * energy(whole), 0.0)
+    lost = value - step * energy(whole)
     whole *= step
     whole[inside] += own if mask is None else own * mask
-    return Target.copy(tensor, Tucker(whole, wider), lost=lost, weight=1 / step, mask=mask), state
+    return Target.copy(
+        tensor, Tucker(whole, wider), lost=lost, weight=1 / step, mask=mask
+    ), replace(state, objective=value)

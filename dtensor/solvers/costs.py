@@ -59,10 +59,12 @@ def _compressed(tensor: BlockedTensor, ranks: Ranks, mask: Array | None) -> Layo
     def pays(widths: Ranks) -> bool:
         return fits(tensor, widths) and _SAVING * _core(tensor, widths) <= _entries(tensor)
 
-    # Each spare column multiplies the core, so a tensor of high order gets few. But they
-    # decide between minima, and one that is kept pays no read for more.
-    usual = max(4, max(r or 0 for r in ranks) // 2 + 1) if tensor.ndim < 5 else 2
-    for spare in usual * (1 + tensor.is_free), usual, 2:
+    # Each spare column multiplies the core, so a tensor of high order gets few. But they decide
+    # between minima, so there are twice as many if a pass costs far less than the starts will.
+    columns = max(rank or 0 for rank in ranks)
+    usual = max(4, columns // 2 + 1) if tensor.ndim < 5 else 2
+    cheap = 32 * _entries(tensor) * (columns + 2 * usual) <= _ROUND and mask is None
+    for spare in usual * (1 + cheap), usual, 2:
         if pays(widths := [r and min(r + spare, n) for r, n in zip(ranks, tensor.shape)]):
             wider = [w and r and w + r for w, r in zip(widths, ranks)]
             return Layout(ranks, widths, mask, not tensor.is_free and pays(wider))

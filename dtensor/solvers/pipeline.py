@@ -46,8 +46,7 @@ class Pipeline(Solver):
     """
 
     max_sweeps = 100
-    rigour = 1.0
-    """How much tighter than `tol` a descent goes. Error is flat where components still turn."""
+    usual_rigour = 1.0
 
     ranks: Ranks
     """Of the Tucker model that holds any model of this kind."""
@@ -97,6 +96,15 @@ class Pipeline(Solver):
     def cost(self, model: Any) -> float:
         """The user's penalties."""
         return 0.0
+
+    @cached_property
+    def rigour(self) -> float:
+        """How much tighter than `tol` a descent goes, since the error is flat where components turn.
+
+        Few observations leave the components far less sure than that.
+        """
+        thin = self.ridge is None and costs.is_thin(self.tensor, self.parameters)
+        return self.usual_rigour / (100 if thin else 1)
 
     @property
     def tight(self) -> float:
@@ -171,7 +179,7 @@ class Pipeline(Solver):
         widths = [rank and rank + 2 for rank in self.ranks]
         if not tensor.has_gaps or not costs.fits(tensor, widths):
             return None
-        return copies.rough_fill(tensor, self.ranks, widths, self.seed)
+        return copies.rough_fill(tensor, costs.Layout(self.ranks, widths), self.seed)
 
     def _start(self) -> State:
         tensor, data, tuning = self.tensor, Target.of(self.tensor), self.tuning
@@ -179,14 +187,21 @@ class Pipeline(Solver):
             return self._cross_validated()
         if (self.starts or 1) == 1 and (given := self.given()):
             decide("The fit starts from init.")
+            if self.loss:
+                unknown = Walk.start(stacked([given]))._replace(
+                    distance=np.array([tensor.measure_energy()])
+                )
+                return replace(self._state(unknown, None, tuning, math.inf), exact=False)
             (walk,) = descend(self.step(data, tuning), Walk.start(stacked([given])), 0, 1)
+            if tuning.shrinkage:
+                tuning = tuning._replace(limit=float(walk.distance[0]) * _CONTENDING)
             return self._state(walk, None, tuning, math.inf)
         ranks, widths, mask, _ = self.layout
-        if widths is None:
+        if widths is None and not self.loss:
             decide("No compressed copy would pay, or fit, so the starts run on the data.")
             return self._best(self.trials(data, None, tuning), None)
-        if tensor.has_gaps:
-            copy = copies.fill(tensor, ranks, widths, self.seed, mask)
+        if tensor.has_gaps or self.loss or widths is None:
+            copy = copies.fill(tensor, self.layout, self.seed, self.loss)
         else:
             copy = copies.compress(tensor, ranks, widths, self.seed)
         kept = "" if mask is None else ", which keeps the mask"
@@ -282,7 +297,7 @@ class Pipeline(Solver):
         carry: dict[str, Any] = {"tuning": tuning}
         if self.loss or (self.layout.corrected and not stay):
             bases = copies.around(model, copy, self.layout.widths or [None] * tensor.ndim)
-            carry |= {"next": model, "bases": bases, "step": copies.overstep(tensor)}
+            carry |= {"next": model, "bases": bases, "step": 1.0}
         else:
             carry["walk"] = walk if copy is None else Walk.start(walk.form)
         error, objective = (
@@ -322,16 +337,14 @@ class Pipeline(Solver):
         tensor, carry, (_, widths, mask, _) = self.tensor, old.carry, self.layout
         model, tuning, step = carry["next"], carry["tuning"], carry["step"]
         decide("Each further pass corrects the copy, and the fit converges on that.")
-        residual = residuals.of(tensor, model, self.loss)
-        copy, state = copies.corrected(tensor, model, carry["bases"], residual, step, mask)
-        value, error = state.error**2 * tensor.energy, state.error
-        if self.loss:
-            value, error = residuals.measured(tensor, model, self.loss)
+        residual = residuals.of(tensor, model, self.loss) if self.loss or tensor.has_gaps else None
+        damped = residual and residual._replace(step=step * residual.step)
+        copy, state = copies.corrected(tensor, model, carry["bases"], damped, mask)
+        value, error = state.objective or 0.0, state.error
         objective = self._objective(model, value, tuning)
         if objective > carry.get("objective", math.inf) * (1 + _TRIAL) + copy.doubt(math.inf) * 10:
-            return self._overshot(old)
+            return self._overshot(old, residual.step if residual else 1.0)
 
-        copy = replace(copy, lost=copy.lost + value - copy.distance(model, 0.0, exactly=True))
         after, retuned = self.tuned(copy, self.descend(copy, [model], tuning)[0], tuning)
         after = after._replace(
             objective=np.array([self._objective(after.model, after.distance[0], tuning)])
@@ -341,7 +354,7 @@ class Pipeline(Solver):
         ahead = {
             "tuning": retuned,
             "next": after.model,
-            "bases": copies.around(after.model, copy, widths or [None] * tensor.ndim),
+            "bases": copies.around(after.model, copy, widths or [None] * tensor.ndim, model),
             "last_bases": carry["bases"],
             "step": step,
             "turned": turned,
@@ -358,10 +371,10 @@ class Pipeline(Solver):
     def _objective(self, model: Any, loss: float, tuning: Tuning) -> float:
         return loss + self.cost(model) + tuning.shrinkage * energy(model[0])
 
-    def _overshot(self, old: State) -> State:
+    def _overshot(self, old: State, step: float) -> State:
         """The copy promised what the data did not keep: take shorter steps, or none on a copy."""
         carry = old.carry
-        if carry["step"] < 1.5 and not self.loss:
+        if carry["step"] * step < 1.5 and not self.loss:
             return self._towards_data(old, old.form)
         back = {"next": old.form, "bases": carry["last_bases"], "step": carry["step"] / 2}
         return replace(old, change=math.inf, carry={**carry, **back, "objective": math.inf})

@@ -8,7 +8,9 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.blocked.holdout import Holdout
+from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
+from dtensor.objectives.penalties import Prior
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Walk
 
@@ -36,13 +38,12 @@ class Strength(NamedTuple):
         return cls(multiple, tensor.count / tensor.size, filled, freedom)
 
     def noise(self, distance: Any) -> Array:
-        """The variance of an entry, times the multiple. Without gaps, no prior is needed."""
-        return np.asarray(self.multiple * self.filled * distance / self.freedom)
+        """The variance of an entry, times the share that is filled: without gaps, no prior."""
+        return np.asarray(self.filled * distance / self.freedom)
 
-    @property
-    def most(self) -> float:
-        """A usual row's curvature, in a model with unit columns."""
-        return self.density * max(self.multiple, 1)
+    def prior(self, model: Kruskal, distance: Any) -> Prior:
+        """For CP. In a model with unit columns, the density is a usual row's curvature."""
+        return Prior.fitted(model, self.noise(distance), self.density, self.multiple)
 
 
 def cross_validated(

@@ -12,7 +12,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, symmetric
 from dtensor.kernels.rows import times
-from dtensor.objectives.penalties import Penalties, Prior
+from dtensor.objectives.penalties import Penalties
 from dtensor.solvers.descent import Walk, distances
 from dtensor.solvers.driver import State, assess, relative_gain
 from dtensor.solvers.priors import Strength
@@ -149,7 +149,7 @@ class Als:
     def sweep(self, start: Kruskal, old: Walk) -> tuple[Kruskal, Array, Array, Array]:
         target, penalties, prior = self.target, self.penalties, None
         if self.strength is not None and target.has_gaps and np.isfinite(old.distance).all():
-            prior = Prior.fitted(old.form, self.strength.noise(old.distance), self.strength.most)
+            prior = self.strength.prior(old.form, old.distance)
         modes = [mode for mode in range(len(target.shape)) if mode not in penalties.fixed]
         equations = partial(exact_equations, target, modes=modes)
         spread = is_random(start) and not penalties.constraints and not penalties.fixed

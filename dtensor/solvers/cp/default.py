@@ -30,7 +30,7 @@ _SHRINKAGE_COSTS = 0.005  # of the error, at most, to keep components from cance
 class DefaultCp(Pipeline):
     id = "cp-1"
     tol = 1e-4
-    rigour = 1000.0
+    usual_rigour = 1000.0
 
     def __init__(self, tensor: BlockedTensor, problem: CpProblem) -> None:
         super().__init__(tensor, problem.seed)

@@ -42,8 +42,9 @@ class TuckerBlocks:
         target, results = self.target, []
         for model, distance in zip(unstacked(start), old.distance):
             if target.has_gaps:
-                known = self.strength is not None and math.isfinite(distance)
-                noise = float(self.strength.noise(distance)) if known else 0.0  # type: ignore[union-attr]
+                strength, noise = self.strength, 0.0
+                if strength is not None and math.isfinite(distance):
+                    noise = strength.multiple * float(strength.noise(distance))
                 results.append(gappy_sweep(target, model, self.ridge, noise))
             else:
                 update = partial(nonnegative.solve_block, self.nonnegative)
@@ -70,7 +71,7 @@ class TuckerBlocks:
 class DefaultTucker(Pipeline):
     id = "tucker-1"
     tol = 1e-3
-    rigour = 100.0
+    usual_rigour = 100.0
 
     def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
         super().__init__(tensor, problem.seed)
@@ -122,8 +123,10 @@ class DefaultTucker(Pipeline):
 
     def rough_copy(self, tensor: BlockedTensor) -> Copy:
         """Every start comes from one, whatever it costs."""
-        make = copies.rough_fill if tensor.has_gaps else copies.compress
-        return make(tensor, self.ranks, [rank and rank + 2 for rank in self.ranks], self.seed)
+        widths = [rank and rank + 2 for rank in self.ranks]
+        if tensor.has_gaps:
+            return copies.rough_fill(tensor, costs.Layout(self.ranks, widths), self.seed)
+        return copies.compress(tensor, self.ranks, widths, self.seed)
 
     def first(self, copy: Copy) -> list[Tucker]:
         target, modes = copy.target, self.problem.nonnegative

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.solvers import copies
+from dtensor.solvers import copies, residuals
+from dtensor.solvers.costs import Layout
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Walk, stacked
 from dtensor.solvers.driver import Solver, State, rounding_error
@@ -39,14 +40,14 @@ class GappyBounded(Solver):
             model, step = state.carry["next"], state.carry["step"]
         else:
             decide("With gaps, the ranks grow from low ones until the bound is met.")
-            model, step = self._first(), copies.overstep(self.tensor)
+            model, step = self._first(), 1.0
         new, following = self._improved(model, step)
         same = state is not None and state.form.core.shape == model.core.shape
         slow = same and new.error > (1 - _SLOW) * state.error  # type: ignore[union-attr]
         if state is not None and state.error <= self.bound < new.error:
             return replace(state, change=0.0)
-        if same and new.error > state.error and step > 1:  # type: ignore[union-attr]
-            step, following, slow = max(step / 2, 1.0), state.form, False  # type: ignore[union-attr]
+        if same and new.error > state.error and step > 0.1:  # type: ignore[union-attr]
+            step, following, slow = step / 2, state.form, False  # type: ignore[union-attr]
         elif new.error <= self.bound and (smaller := self._smaller(new)) is not new:
             new, following, slow = smaller, smaller.form, False
         elif new.error > self.bound and slow:
@@ -58,10 +59,10 @@ class GappyBounded(Solver):
         if given := DefaultTucker(self.tensor, self.problem).given():
             return given
         ranks = [rank and min(rank, 3) for rank in self.problem.ranks]
-        return copies.rough_fill(self.tensor, ranks, self._wide(ranks), self.seed).tucker.form
+        return copies.rough_fill(self.tensor, self._layout(ranks), self.seed).tucker.form
 
-    def _wide(self, ranks: Ranks) -> Ranks:
-        return capped([rank and rank + 2 for rank in ranks], self.tensor.shape)
+    def _layout(self, ranks: Ranks) -> Layout:
+        return Layout(ranks, capped([rank and rank + 2 for rank in ranks], self.tensor.shape))
 
     def _improved(self, model: Tucker, step: float) -> tuple[State, Tucker]:
         """A model with its true error, and a better one of the same ranks."""
@@ -71,8 +72,10 @@ class GappyBounded(Solver):
             walk = solver.step(Target.of(tensor), Tuning())(Walk.start(stacked([model])))
             return State(walk.model, math.sqrt(walk.distance[0] / tensor.energy)), walk.model
         bases = copies.around(model, None, ranks)
-        copy, state = copies.corrected(tensor, model, bases, tensor.misfit(model), step)
-        return state, copies.truncated(copy, ranks, model)[0]
+        residual = residuals.of(tensor, model, None)
+        residual = residual._replace(step=step * residual.step)
+        copy, state = copies.corrected(tensor, model, bases, residual)
+        return state, copies.truncated(copy, ranks, model, tol=_SLOW / 3)[0]
 
     def _larger(self, state: State) -> Tucker:
         tensor, ranks = self.tensor, widths_of(state.form.factors)
@@ -85,8 +88,10 @@ class GappyBounded(Solver):
         elif not tensor.budget.allows(8 * max(working, grams)):
             kind, cause = MemoryError, "does not fit in memory"  # type: ignore[assignment]
         else:
-            copy = copies.rough_fill(tensor, added, self._wide(added), self.seed, state.form)
-            return copies.truncated(copy.target, capped(larger, copy.target.tensor.shape))[0]
+            copy = copies.rough_fill(tensor, self._layout(added), self.seed, state.form)
+            return copies.truncated(
+                copy.target, capped(larger, copy.target.tensor.shape), tol=_SLOW
+            )[0]
         raise kind(
             f"A model that meets max_error={self.problem.max_error:g} {cause}. "
             f"The reachable error is {1.01 * state.error:.3g}."
