@@ -14,8 +14,6 @@ from dtensor.kernels.products import Array
 from dtensor.kernels.rows import hals, least_squares, plus_diagonal
 from dtensor.objectives.constraints import Constraint, NonNegative
 
-_LC = 1
-
 
 class Prior(NamedTuple):
     """Gaussian priors on the columns, with the weights multiplied in. One entry per mode."""
@@ -28,19 +26,19 @@ class Prior(NamedTuple):
     def fitted(cls, model: Kruskal, noise: Array, most: float, multiple: float = 1.0) -> "Prior":
         """For entries whose variance around the model is `noise`, times a `multiple`.
 
-        No precision exceeds `most`, or a component that starts weak would die. A multiple above 1
+        Together they stay below `most`, or a component that starts weak would die. A multiple above 1
         is meant to do just that, so it raises the limit, and spares the columns that hold a level.
         """
         squares = np.where(model.weights > 0, model.weights**2, np.inf)
-        precisions, levels = [], []
+        precisions, levels, most = [], [], most / len(model.factors)
         for factor in model.factors:
             variation = _variation(factor)
             # Only a column that carries a level is centred on it. A weak one would turn constant.
             levels.append(level := variation < 0.5)
             with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
                 own = noise[..., None] * factor.shape[-2] / squares * min(multiple, 1)
-                centred = np.fmin(own / variation, most / _LC)
-            plain = np.fmin(own, most / len(model.factors)) * max(multiple, 1)
+                centred = np.fmin(own / variation, most)
+            plain = np.fmin(own, most) * max(multiple, 1)
             precisions.append(np.where(level, centred, plain))
         return cls(precisions, levels)
 

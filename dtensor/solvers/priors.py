@@ -17,7 +17,7 @@ from dtensor.solvers.descent import Walk
 LIGHT = 0.1
 """Times the Bayesian prior. It keeps components out of the gaps, and costs the error nothing."""
 _HELD_OUT = 0.1
-_FACTOR, _MOST_TRIALS = 3.0, 4
+_FACTOR, _MOST_TRIALS = 5.0, 4
 
 
 class Strength(NamedTuple):
