@@ -26,8 +26,8 @@ class Prior(NamedTuple):
     def fitted(cls, model: Kruskal, noise: Array, most: float, multiple: float = 1.0) -> "Prior":
         """For entries whose variance around the model is `noise`, times a `multiple`.
 
-        Together they stay below `most`, or a component that starts weak would die. A multiple above 1
-        is meant to do just that, so it raises the limit, and spares the columns that hold a level.
+        Together, precisions stay below `most`, or a component that starts weak would die. A
+        multiple above 1 is meant to do that: it raises the limit, but not for columns with a level.
         """
         squares = np.where(model.weights > 0, model.weights**2, np.inf)
         precisions, levels, most = [], [], most / len(model.factors)

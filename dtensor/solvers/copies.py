@@ -34,6 +34,8 @@ from dtensor.solvers.tucker.truncation import (
     rotate,
 )
 
+CLEAR = 0.01
+"""Of the weakest direction within the ranks. What is fainter cannot turn it."""
 _PASSES = 3  # of compression; the fewest that find an event which the first sample missed
 _TRUSTED = 0.05  # of a residual; the errors of filling it make no component that is stronger
 
@@ -53,6 +55,11 @@ class Copy(NamedTuple):
                 spare.append(max(squares[rank : rank + 1], default=0))
         return min(kept), max(spare)
 
+    def is_clear(self, leeway: float = 1.0) -> bool:
+        """Whether the data have these ranks, with nothing but far weaker noise beyond them."""
+        weakest, spare = self.margins()
+        return spare <= leeway * CLEAR * weakest
+
 
 def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Copy:
     """The first copy of complete data."""
@@ -61,10 +68,24 @@ def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> C
         state = OnePass(tensor, ranks, seed).sweep(None, 0)
         return Copy(Target.copy(tensor, state.form, lost=state.error**2 * tensor.energy), state)
     solver, run = compression(tensor, ranks, widths, seed), Run()
+    state = iterate(solver, solver.tol, 1, run)
+    if run.stop_reason != "converged":
+        run.stop_reason = None
+    # Spare columns get little work. Where they hold signal, a model may need it, so it gets more.
+    spare = max((w or 0) - (r or 0) for w, r in zip(widths, ranks))
+    if deep := tensor.ndim > 2 and spare > 2 and not first_copy(tensor, state).is_clear(10):
+        wider = [
+            w and r and (w if w == n else w - 2) for w, r, n in zip(widths, ranks, tensor.shape)
+        ]
+        solver = SubspaceIteration(tensor, wider, seed, spare=2, restart=False)
     state = iterate(solver, solver.tol, _PASSES if tensor.ndim > 2 else solver.max_sweeps, run)
-    return first_copy(
-        tensor, replace(state, change=0.0 if run.stop_reason == "converged" else math.inf)
-    )
+    change = 0.0 if run.stop_reason == "converged" else math.inf
+    copy = first_copy(tensor, replace(state, change=change))
+    if not deep:
+        return copy
+    model, distance = truncated(copy.target, ranks, tol=1e-4)
+    error = math.sqrt(distance / (tensor.energy or 1))
+    return Copy(copy.target, replace(copy.tucker, form=model, error=error))
 
 
 def compression(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Solver:
@@ -179,7 +200,7 @@ def around(
 ) -> list[Array | None]:
     """Bases that hold the model's factors, and then the most of what else the last copy held.
 
-    With the directions that led here from the `last` model, passes converge as conjugate gradients do.
+    With the step from the `last` model among them, passes converge as conjugate gradients do.
     """
     bases: list[Array | None] = []
     for mode, (factor, width) in enumerate(zip(model.factors, widths)):

@@ -25,7 +25,6 @@ from dtensor.solvers.target import Target, coordinates, expanded
 from dtensor.solvers.tucker.truncation import Ranks
 
 _TRIAL = 1e-4  # a share of the error; starts are compared once they gain less
-_CLEAR = 0.01  # of the weakest direction within the ranks; what is fainter cannot turn it
 _CONTENDING = 1.01  # times the best objective; a start this near may yet end lower
 _TURNED = 2e-3  # the mean squared angle that components may have left to turn, at the usual `tol`
 
@@ -72,7 +71,7 @@ class Pipeline(Solver):
 
     def search(self, target: Target, first: list[Any], tuning: Tuning) -> list[Walk]:
         """Trials from the `first` starts, and from as many others as are worth it."""
-        return self.descend(target, first, tuning, trial=True)
+        raise NotImplementedError
 
     def step(self, target: Target, tuning: Tuning) -> Step:
         raise NotImplementedError
@@ -99,7 +98,7 @@ class Pipeline(Solver):
 
     @cached_property
     def rigour(self) -> float:
-        """How much tighter than `tol` a descent goes, since the error is flat where components turn.
+        """How far below `tol` a descent goes, as the error is flat where components turn.
 
         Few observations leave the components far less sure than that.
         """
@@ -164,14 +163,13 @@ class Pipeline(Solver):
         """The search on `target`, from `init` and from what the copy or a rough one suggests."""
         given, copy = self.given(), copy or self.rough_copy(target.tensor)
         first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
-        if first and copy and copy.target is target and not self.starts and target.mask is None:
-            weakest, spare = copy.margins()
-            if spare < 10 * _CLEAR * weakest:
-                walks = self.descend(target, first[:1], tuning)
-                excess = walks[0].distance[0] - copy.tucker.error**2 * self.tensor.energy
-                if excess < _CLEAR * weakest * target.weight:
-                    decide("The first start holds every direction that stands above the noise.")
-                    return walks
+        plain = first and not self.starts and target.mask is None
+        if plain and copy and copy.target is target and copy.is_clear(10):
+            walks = self.descend(target, first[:1], tuning)
+            excess = walks[0].distance[0] - copy.tucker.error**2 * self.tensor.energy
+            if excess < copies.CLEAR * copy.margins()[0] * target.weight:
+                decide("The first start holds every direction that stands above the noise.")
+                return walks
         return self.search(target, first, tuning)
 
     def rough_copy(self, tensor: BlockedTensor) -> Copy | None:
@@ -207,8 +205,9 @@ class Pipeline(Solver):
         kept = "" if mask is None else ", which keeps the mask"
         decide(f"The starts run on a compressed copy of shape {copy.target.tensor.shape}{kept}.")
         walks = self.trials(copy.target, copy, tuning)
-        if tensor.is_free and tensor.has_gaps and self._is_uneven() and not self.loss:
-            decide("A copy fills uneven gaps with bias, so more starts run on the data.")
+        filled = tensor.has_gaps and coverage.survey(tensor).densities[1] < 1 - copies.CLEAR
+        if filled and tensor.is_free and len(walks) > 1 and not self.loss:
+            decide("The copy's fills may have misled the starts, so more run on the data.")
             first = [walks[i].model for i in self._contenders(walks)]
             return self._best(self.search(data, first, tuning), None)
         return self._best(walks, copy)
@@ -256,9 +255,14 @@ class Pipeline(Solver):
 
     def _contenders(self, walks: list[Walk]) -> list[int]:
         """The best start, and the other distinct ones that come near it."""
+
+        def same(a: Walk, b: Walk) -> bool:
+            level = math.isclose(a.objective[0], b.objective[0], rel_tol=_TRIAL)
+            return level or self.match(a.model, b.model) >= 0.95
+
         objectives, chosen = [walk.objective[0] for walk in walks], list[int]()
         for i in np.argsort(objectives):
-            distinct = all(self.match(walks[i].model, walks[j].model) < 0.95 for j in chosen)
+            distinct = not any(same(walks[i], walks[j]) for j in chosen)
             if (distinct and objectives[i] <= _CONTENDING * min(objectives) + 1e-300) or not chosen:
                 chosen.append(i)
         return chosen[: self.starts or 3]
@@ -269,8 +273,7 @@ class Pipeline(Solver):
         No model beats the Tucker model of its ranks, and that fits more of the noise besides.
         """
         tensor, core = self.tensor, copy.tucker.form.core
-        weakest, spare = copy.margins()
-        if copy.tucker.change or spare > _CLEAR * weakest or walk.objective[0] > walk.distance[0]:
+        if copy.tucker.change or not copy.is_clear() or walk.objective[0] > walk.distance[0]:
             return math.inf
         if walk.distance[0] <= 1e-26 * tensor.energy:
             return 0.0

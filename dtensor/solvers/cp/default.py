@@ -23,7 +23,7 @@ from dtensor.solvers.target import Target, expanded
 from dtensor.solvers.tree import mttkrp_outline
 
 _SWEEPS_FIRST = 10  # of ALS, which is safer than Gauss-Newton far from a minimum
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 10
 _SHRINKAGE_COSTS = 0.005  # of the error, at most, to keep components from cancelling
 
 
@@ -112,12 +112,14 @@ class DefaultCp(Pipeline):
 
     def search(self, target: Target, first: list[Kruskal], tuning: Tuning) -> list[Walk]:
         """Rounds of starts, until the best is found twice and no exchange improves on it."""
-        width, walks, before, calm = costs.starts(target, self.columns), list[Walk](), math.inf, 0
+        width, walks, fresh = costs.starts(target, self.columns), list[Walk](), list[Walk]()
+        before, calm = math.inf, 0
 
         def add(models: list[Kruskal], count: int) -> None:
             numbers = range(len(walks) + len(models), len(walks) + count)
-            models = models + [self._random(target, number) for number in numbers]
-            walks.extend(self.descend(target, models, tuning, trial=True))
+            starts = models + [self._random(target, number) for number in numbers]
+            walks.extend(self.descend(target, starts, tuning, trial=True))
+            fresh.extend(walks[numbers.start :])
 
         try:
             add(first, min(width, self.starts or width))
@@ -126,14 +128,14 @@ class DefaultCp(Pipeline):
             for _ in range(0 if self.starts else _MOST_ROUNDS):
                 best = best_of(walks)
                 least = best.objective[0] * (1 + SAME) + 1e-24 * target.total()
-                found = sum(walk.objective[0] <= least for walk in walks)
+                found = sum(walk.objective[0] <= least for walk in fresh)
                 calm, before = (calm + 1) * (before <= least), best.objective[0]
-                # Unless all starts agree, two rounds must fail to beat it; or one, if they are dear.
-                if found > 1 and calm >= min(len(walks) - found + (found < 4), 2, width):
+                # The fewer random starts reach it, the more rounds must fail to beat it.
+                patience = 4 if found < 2 else 2 if 2 * found < len(fresh) else found < len(fresh)
+                if calm >= min(patience, width):
                     break
                 count = width - width // 4
-                models = self._exchanges(target, best.model, count, calm, len(walks), tuning)
-                add(models, width)
+                add(self._exchanges(target, best.model, count, calm, len(walks), tuning), width)
         except OutOfPasses:
             if not walks:
                 raise
@@ -169,7 +171,7 @@ class DefaultCp(Pipeline):
         """The model with more components, which find what it lacks, and then without idle ones."""
         if self.penalties.fixed:
             return []
-        extra = replace(self.problem, rank=1 + self.columns // 4)
+        extra = replace(self.problem, rank=1 + self.columns // 4 * (1 - calm % 2))
         added = self._admitted(numbered_start(target.shape, extra, number))
         factors = [np.hstack(pair) for pair in zip(model.factors, added.factors)]
         walk = Walk.start(stacked([Kruskal(np.append(model.weights, added.weights), factors)]))

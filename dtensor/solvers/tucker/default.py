@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Question, RowEquations
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array
+from dtensor.kernels.subspaces import random_basis
 from dtensor.objectives.constraints import NonNegative
 from dtensor.objectives.penalties import Penalties
 from dtensor.solvers import copies, costs
@@ -21,7 +22,7 @@ from dtensor.solvers.outline import Outline, blank, blanks, held
 from dtensor.solvers.pipeline import Pipeline, Tuning
 from dtensor.solvers.priors import Strength
 from dtensor.solvers.problem import CpProblem, TuckerProblem
-from dtensor.solvers.target import Target
+from dtensor.solvers.target import Target, expanded
 from dtensor.solvers.tree import projection_outline
 from dtensor.solvers.tucker import nonnegative
 from dtensor.solvers.tucker.blocks import constrained, straightened, sweep_blocks
@@ -134,11 +135,18 @@ class DefaultTucker(Pipeline):
         model = copies.truncated(target, self.ranks, None, restarts, self.rng())[0]
         if modes:
             return [nonnegative.nonnegative_start(model, modes), self._from_cp(copy)]
-        if target.mask is None:
-            return [model]
-        # Land gives the factors a freedom that has several optima. Each fill leads to another.
-        whole = replace(target, mask=None)
-        return [model, copies.truncated(whole, self.ranks)[0]]
+        return [model]
+
+    def search(self, target: Target, first: list[Tucker], tuning: Tuning) -> list[Walk]:
+        """Gaps give the factors a freedom that has several optima, so random starts join in."""
+        count = costs.starts(target, 4 * self.columns) // 2 if target.has_gaps else 0
+        inner, bases = target.in_coordinates(self.free_modes())
+        for number in range(count):
+            rng, sizes = self.rng(1, number), zip(inner.shape, self.ranks)
+            factors = [random_basis(n, rank, rng) if rank else None for n, rank in sizes]
+            start = Tucker(np.zeros(core_shape(self.ranks, inner.shape)), factors)
+            first = [*first, expanded(start, bases)]
+        return self.descend(target, first, tuning, trial=True)
 
     def _from_cp(self, copy: Copy) -> Tucker:
         """A non-negative CP model is a Tucker model too, and its minimum is easier to find."""
