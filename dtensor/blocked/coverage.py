@@ -37,8 +37,8 @@ def survey(tensor: BlockedTensor) -> Gaps:
             if shape[mode] > 1 and (needed <= budget.room if along else budget.allows(needed)):
                 along.append(mode)
     keeps = [(m,) for m in modes] + [tuple(m for m in modes if m != mode) for mode in along]
-    outputs = [Output((2,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
-    ((total, squares), *counts), unit = totals.survey(tensor, _counts, outputs, lambda _: (keeps,))
+    outputs = [Output((4,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
+    ((total, squares, *moments), *counts), unit = totals.survey(tensor, _counts, outputs, lambda _: (keeps,))
     if not (count := round(counts[0].sum())):
         raise ValueError("The tensor has no observed entries: all are NaN or masked.")
 
@@ -55,12 +55,16 @@ def survey(tensor: BlockedTensor) -> Gaps:
                 masks.append(empty)
     sizes = [_unmarked(masks, shape, [mode]) for mode in modes]
     shares = np.concatenate([each[each > 0] / size[each > 0] for each, size in zip(slices, sizes)])
+    effective = min(3 * moments[0] ** 2 / moments[1], count) if moments[1] > 0 else count
     densities = float(shares.min()), count / float(sizes[0].sum()), float(shares.max())
-    return tensor.surveyed(Gaps(count, total / count, tuple(masks), densities), squares, unit)
+    gaps = Gaps(count, total / count, tuple(masks), densities, effective)
+    return tensor.surveyed(gaps, squares, unit)
 
 
 def _counts(tile: totals.Tile, keeps: Sequence[Modes]) -> list[Array]:
-    moments = np.array([tile.values.sum(), energy(tile.values)])
+    total = tile.values.sum()
+    deviations = np.square(tile.masked(tile.values - total / max(np.count_nonzero(tile.seen), 1)))
+    moments = np.array([total, energy(tile.values), deviations.sum(), energy(deviations)])
     if isinstance(tile.block, Entries) or tile.complete:
         return [moments, *(cells.total(tile.seen, tile.block, kept) for kept in keeps)]
     ones = [np.ones((n, 1)) for n in tile.block.shape]

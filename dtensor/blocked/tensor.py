@@ -44,6 +44,8 @@ class Gaps(NamedTuple):
     """Boolean arrays that broadcast against the tensor, and mark its empty slices and fibres."""
     densities: tuple[float, float, float]
     """The least, the overall and the greatest share of a slice that is observed, those apart."""
+    effective: float
+    """The number of Gaussian entries whose variation would be spread as evenly."""
 
 
 class BlockedTensor(Reader):

@@ -40,12 +40,14 @@ class Layout(NamedTuple):
 
 
 def layout(tensor: BlockedTensor, ranks: Ranks, parameters: int) -> Layout:
+    if tensor.has_gaps and not _can_fill(tensor, parameters):
+        return Layout(ranks, None)
     if (mask := land(tensor)) is not None:
         # A mask that is fixed along a mode commutes with contracting that mode.
         along = [rank if n == 1 else None for rank, n in zip(ranks, mask.shape)]
         if any(along) and (found := _compressed(tensor, along, mask)).widths:
             return found
-    if tensor.has_gaps and (tensor.is_sparse or is_thin(tensor, parameters + _core(tensor, ranks))):
+    if is_thin(tensor, parameters + _core(tensor, ranks)):
         return Layout(ranks, None)  # a Tucker model could not fill the gaps
     return _compressed(tensor, ranks, None)
 
@@ -53,6 +55,13 @@ def layout(tensor: BlockedTensor, ranks: Ranks, parameters: int) -> Layout:
 def without_mask(tensor: BlockedTensor, ranks: Ranks) -> Layout:
     """The `layout` of complete data, which takes no read."""
     return _compressed(tensor, ranks, None)
+
+
+def _can_fill(tensor: BlockedTensor, parameters: int) -> bool:
+    """Whether the errors of a fill average out. They do not if a few entries hold the signal."""
+    gaps = coverage.survey(tensor)
+    odds = 1 / gaps.densities[1] - 1
+    return not tensor.is_sparse and 2 * odds * parameters < gaps.effective
 
 
 def _compressed(tensor: BlockedTensor, ranks: Ranks, mask: Array | None) -> Layout:

@@ -102,8 +102,12 @@ class Pipeline(Solver):
 
         Few observations leave the components far less sure than that.
         """
-        thin = self.ridge is None and costs.is_thin(self.tensor, self.parameters)
-        return self.usual_rigour / (100 if thin else 1)
+        return self.usual_rigour / (100 if self.is_thin else 1)
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether observations are so few that the fit must choose a penalty."""
+        return self.ridge is None and costs.is_thin(self.tensor, self.parameters)
 
     @property
     def tight(self) -> float:
@@ -181,7 +185,7 @@ class Pipeline(Solver):
 
     def _start(self) -> State:
         tensor, data, tuning = self.tensor, Target.of(self.tensor), self.tuning
-        if costs.is_thin(tensor, self.parameters) and self.ridge is None and not self.loss:
+        if self.is_thin and not self.loss:
             return self._cross_validated()
         if (self.starts or 1) == 1 and (given := self.given()):
             decide("The fit starts from init.")

@@ -17,6 +17,7 @@ from dtensor.objectives.penalties import Penalties
 from dtensor.solvers import copies, costs
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.cp.default import DefaultCp
+from dtensor.solvers.decisions import noting
 from dtensor.solvers.descent import Momentum, Step, Walk, best_of, distances, stacked, unstacked
 from dtensor.solvers.outline import Outline, blank, blanks, held
 from dtensor.solvers.pipeline import Pipeline, Tuning
@@ -134,7 +135,7 @@ class DefaultTucker(Pipeline):
         restarts = costs.starts(target, 8 * self.columns)
         model = copies.truncated(target, self.ranks, None, restarts, self.rng())[0]
         if modes:
-            return [nonnegative.nonnegative_start(model, modes), self._from_cp(copy)]
+            return [nonnegative.nonnegative_start(model, modes), self._from_cp(target, copy)]
         return [model]
 
     def search(self, target: Target, first: list[Tucker], tuning: Tuning) -> list[Walk]:
@@ -146,15 +147,18 @@ class DefaultTucker(Pipeline):
             factors = [random_basis(n, rank, rng) if rank else None for n, rank in sizes]
             start = Tucker(np.zeros(core_shape(self.ranks, inner.shape)), factors)
             first = [*first, expanded(start, bases)]
+        if self.layout.widths is None and target.has_gaps and not self.is_thin:
+            first = [*first, straightened(self._from_cp(target, None), ())]
         return self.descend(target, first, tuning, trial=True)
 
-    def _from_cp(self, copy: Copy) -> Tucker:
-        """A non-negative CP model is a Tucker model too, and its minimum is easier to find."""
+    def _from_cp(self, target: Target, copy: Copy | None) -> Tucker:
+        """A CP model is a Tucker model too. Its minimum is easier to find, since it is unique."""
         modes = self.problem.nonnegative
         penalties = Penalties(dict.fromkeys(modes, NonNegative()))
-        solver = DefaultCp(self.tensor, CpProblem(self.columns, self.seed, 4, None, penalties))
-        weights, columns = best_of(solver.trials(copy.target, copy, Tuning())).model
-        return nonnegative.from_cp(weights, columns, self.ranks, modes)
+        problem = CpProblem(self.columns, self.seed, copy and 4, None, penalties)
+        with noting(None):
+            walks = DefaultCp(self.tensor, problem).trials(target, copy, Tuning())
+        return nonnegative.from_cp(*best_of(walks).model, self.ranks, modes)
 
 
 def approximation(copy: Copy, problem: TuckerProblem) -> tuple[Tucker, float]:
