@@ -24,10 +24,10 @@ class Prior(NamedTuple):
 
     @classmethod
     def fitted(cls, model: Kruskal, noise: Array, most: float, multiple: float = 1.0) -> "Prior":
-        """For entries whose variance around the model is `noise`, times a `multiple`.
+        """For entries whose variance around the model is `noise`, as each component counts it.
 
         Together, precisions stay below `most`, or a component that starts weak would die. A
-        multiple above 1 is meant to do that: it raises the limit, but not for columns with a level.
+        `multiple` above 1 is meant to do that: it scales all but the columns with a level.
         """
         squares = np.where(model.weights > 0, model.weights**2, np.inf)
         precisions, levels, most = [], [], most / len(model.factors)
@@ -36,7 +36,7 @@ class Prior(NamedTuple):
             # Only a column that carries a level is centred on it. A weak one would turn constant.
             levels.append(level := variation < 0.5)
             with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-                own = noise[..., None] * factor.shape[-2] / squares * min(multiple, 1)
+                own = noise * factor.shape[-2] / squares
                 centred = np.fmin(own / variation, most)
             plain = np.fmin(own, most) * max(multiple, 1)
             precisions.append(np.where(level, centred, plain))

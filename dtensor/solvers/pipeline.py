@@ -264,10 +264,11 @@ class Pipeline(Solver):
             level = math.isclose(a.objective[0], b.objective[0], rel_tol=_TRIAL)
             return level or self.match(a.model, b.model) >= 0.95
 
+        reach = _CONTENDING ** (5 if self.starts else 1)  # each start that was asked for counts
         objectives, chosen = [walk.objective[0] for walk in walks], list[int]()
         for i in np.argsort(objectives):
             distinct = not any(same(walks[i], walks[j]) for j in chosen)
-            if (distinct and objectives[i] <= _CONTENDING * min(objectives) + 1e-300) or not chosen:
+            if (distinct and objectives[i] <= reach * min(objectives) + 1e-300) or not chosen:
                 chosen.append(i)
         return chosen[: self.starts or 3]
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.blocked.holdout import Holdout
-from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.objectives.penalties import Prior
+from dtensor.solvers import costs
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Walk
 
@@ -25,8 +24,11 @@ class Strength(NamedTuple):
 
     multiple: float
     density: float
-    filled: float
-    """The share of the entries that the model must fill: the gaps, but not land."""
+    """The share of the entries that is observed."""
+    land: Array | None
+    """Zeros where the model gives no values, so that a component may hide there."""
+    observed: float
+    """The share of the other entries that is."""
     freedom: float
     """The observations that the parameters leave over."""
 
@@ -34,16 +36,18 @@ class Strength(NamedTuple):
     def of(cls, tensor: BlockedTensor, parameters: int, multiple: float) -> "Strength":
         # A larger correction for overfitting would let the prior's own bias pass for noise.
         freedom = max(tensor.count - parameters, tensor.count / 3)
-        filled = 1 - coverage.survey(tensor).densities[1]
-        return cls(multiple, tensor.count / tensor.size, filled, freedom)
+        observed = coverage.survey(tensor).densities[1]
+        return cls(multiple, tensor.count / tensor.size, costs.land(tensor), observed, freedom)
 
-    def noise(self, distance: Any) -> Array:
-        """The variance of an entry, times the share that is filled: without gaps, no prior."""
-        return np.asarray(self.filled * distance / self.freedom)
+    def noise(self, distance: Any, seen: Array, whole: Array) -> Array:
+        """For each component, the variance of an entry times the share of the prior that it gets.
 
-    def prior(self, model: Kruskal, distance: Any) -> Prior:
-        """For CP. In a model with unit columns, the density is a usual row's curvature."""
-        return Prior.fitted(model, self.noise(distance), self.density, self.multiple)
+        `seen` of its `whole` squared norm, land aside, is observed. One that lies mostly in the
+        gaps gets the full prior: if it is weak, it fits a few entries and spoils the fills.
+        """
+        hidden = np.clip(1 - seen / np.maximum(self.observed * whole, 1e-300), 0, 1)
+        share = min(self.multiple, 1) * (1 - self.observed) + hidden**2
+        return share * np.asarray(distance)[..., None] / self.freedom
 
 
 def cross_validated(

@@ -12,7 +12,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, symmetric
 from dtensor.kernels.rows import times
-from dtensor.objectives.penalties import Penalties
+from dtensor.objectives.penalties import Penalties, Prior
 from dtensor.solvers.descent import Walk, distances
 from dtensor.solvers.driver import State, assess, relative_gain
 from dtensor.solvers.priors import Strength
@@ -109,6 +109,25 @@ def als_sweep(
     return Kruskal(weights, factors), explained
 
 
+def fitted_prior(target: Target, strength: Strength, model: Kruskal, distance: Any) -> Prior:
+    """With gaps in the data, this costs a pass."""
+
+    def mass(pattern: BlockedTensor) -> Array:
+        squares = [
+            side_by_side(f**2) if n > 1 else np.ones((1, model.weights.size))
+            for f, n in zip(model.factors, pattern.shape)
+        ]
+        rows = pattern.mttkrp(squares, [(0,)])[0] * squares[0]
+        return rows.sum(axis=0).reshape(model.weights.shape)
+
+    seen = whole = np.ones(model.weights.shape)
+    if target.tensor.has_gaps:
+        seen = mass(target.observed)
+        whole = whole if strength.land is None else mass(target.tensor.holding(strength.land))
+    noise = strength.noise(distance, seen, whole)
+    return Prior.fitted(model, noise, strength.density, strength.multiple)
+
+
 def is_random(start: Kruskal) -> bool:
     """Random starts have weights of 0, so that they suit data in any units."""
     return not start.weights.any()
@@ -149,7 +168,7 @@ class Als:
     def sweep(self, start: Kruskal, old: Walk) -> tuple[Kruskal, Array, Array, Array]:
         target, penalties, prior = self.target, self.penalties, None
         if self.strength is not None and target.has_gaps and np.isfinite(old.distance).all():
-            prior = self.strength.prior(old.form, old.distance)
+            prior = fitted_prior(target, self.strength, old.form, old.distance)
         modes = [mode for mode in range(len(target.shape)) if mode not in penalties.fixed]
         equations = partial(exact_equations, target, modes=modes)
         spread = is_random(start) and not penalties.constraints and not penalties.fixed

@@ -6,7 +6,7 @@ from functools import partial
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
-from dtensor.solvers.cp.als import Als, is_random, measured_sweep
+from dtensor.solvers.cp.als import Als, fitted_prior, is_random, measured_sweep
 from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver, State, relative_gain
 from dtensor.solvers.outline import Outline
@@ -39,7 +39,7 @@ class PlainAls(Solver):
         old = self.start if state is None else state.form
         if state is not None and tensor.has_gaps and penalties.ridge is None:
             strength = Strength.of(tensor, sum(f.size for f in old.factors), 1 / 3)
-            prior = strength.prior(old, state.error**2 * tensor.energy)
+            prior = fitted_prior(Target.of(tensor), strength, old, state.error**2 * tensor.energy)
         modes = [mode for mode in range(tensor.ndim) if mode not in penalties.fixed]
         spread = is_random(old) and not penalties.constraints and not penalties.fixed
         new = measured_sweep(tensor, old, partial(penalties.solve, prior), modes, spread)

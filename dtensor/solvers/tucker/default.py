@@ -44,10 +44,8 @@ class TuckerBlocks:
         target, results = self.target, []
         for model, distance in zip(unstacked(start), old.distance):
             if target.has_gaps:
-                strength, noise = self.strength, 0.0
-                if strength is not None and math.isfinite(distance):
-                    noise = strength.multiple * float(strength.noise(distance))
-                results.append(gappy_sweep(target, model, self.ridge, noise))
+                strength = self.strength if math.isfinite(distance) else None
+                results.append(gappy_sweep(target, model, self.ridge, strength, distance))
             else:
                 update = partial(nonnegative.solve_block, self.nonnegative)
                 model, explained = sweep_blocks(target.tensor, model, update, target.bases)

@@ -11,25 +11,31 @@ import numpy as np
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, contract, expand, inner_along, project, unfold, without
 from dtensor.kernels.rows import diagonal, least_squares, times
+from dtensor.solvers.priors import Strength
 from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.blocks import polar
 from dtensor.solvers.tucker.steps import conjugate
 
 
 def gappy_sweep(
-    target: Target, model: Tucker, ridge: float | None, noise: float
+    target: Target, model: Tucker, ridge: float | None, strength: Strength | None, distance: float
 ) -> tuple[Tucker, float]:
     """The next orthonormal model, and 2⟨X, M⟩ − ‖M‖². On the data: a pass per mode, and three more.
 
-    `noise` sets the prior on the rows, unless there is a `ridge`.
+    Rows are held back by a `ridge`, or by a prior of some `strength` for a model at `distance`.
     """
     core, factors = _better_core(target, model), list[Any](model.factors)
     for mode in (mode for mode, f in enumerate(factors) if f is not None):
-        grams, rhs = _row_equations(target, Tucker(core, factors), mode)
-        if ridge is None:
-            equations = _held_back(grams, rhs, factors[mode], noise / target.weight)
-        else:  # the entries of an orthonormal factor have variance 1 / rows
-            equations = grams + ridge / target.weight * len(rhs) * np.eye(rhs.shape[1]), rhs
+        model = Tucker(core, factors)
+        equations = grams, rhs = _row_equations(target, model, mode)
+        if ridge:  # the entries of an orthonormal factor have variance 1 / rows
+            equations = grams + ridge * len(rhs) * np.eye(rhs.shape[1]), rhs
+        elif strength is not None and target.mask is None:
+            seen, whole = (
+                _masses(each, factors[mode]) for each in (grams, _grams(model, strength.land, mode))
+            )
+            noise = max(strength.multiple, 1) * strength.noise(distance, seen, whole)
+            equations = _held_back(grams, rhs, factors[mode], noise)
         new = least_squares(*equations, factors[mode])
         explained = float(np.vdot(new, 2 * rhs - times(new, grams)))
         factors[mode], stretch = polar(new)
@@ -60,30 +66,42 @@ def _fixed(mask: Array) -> list[int]:
 def _row_equations(target: Target, model: Tucker, mode: int) -> tuple[Array, Array]:
     if (mask := target.mask) is None:
         return target.tensor.row_equations(model, mode)
-    fixed, values = _fixed(mask), target.tensor.source.array
+    view = project(target.tensor.source.array, without(model.factors, mode))
+    return _grams(model, mask, mode), inner_along(view, model.core, mode)
+
+
+def _masses(grams: Array, factor: Array) -> Array:
+    """The squared norm of each slice of the core, over the entries that gave these matrices."""
+    return (diagonal(grams) * factor**2).sum(axis=0)
+
+
+def _grams(model: Tucker, mask: Array | None, mode: int) -> Array:
+    """For the rows of one factor, over the entries of a mask that is fixed along some modes."""
+    if mask is None:
+        return inner_along(model.core, model.core, mode)
+    fixed = _fixed(mask)
     design = expand(model.core, without(model.factors, mode, *fixed))
-    rhs = inner_along(project(values, without(model.factors, mode)), model.core, mode)
     if mode in fixed:
-        return inner_along(design * mask, design, mode), rhs
+        return inner_along(design * mask, design, mode)
     # Sums along the modes in which the mask is fixed serve every row.
     varying = [m for m, n in enumerate(mask.shape) if n > 1 and m != mode]
-    pattern, rank = unfold(mask, mode), rhs.shape[1]
+    pattern, rank = unfold(mask, mode), model.rank(mode)
     places = design.transpose(*varying, mode, *fixed).reshape(pattern.shape[1], rank, -1)
-    return (pattern @ (places @ places.mT).reshape(len(places), -1)).reshape(-1, rank, rank), rhs
+    return (pattern @ (places @ places.mT).reshape(len(places), -1)).reshape(-1, rank, rank)
 
 
-def _held_back(grams: Array, rhs: Array, factor: Array, noise: float) -> tuple[Array, Array]:
+def _held_back(grams: Array, rhs: Array, factor: Array, noise: Array) -> tuple[Array, Array]:
     """The equations with a Gaussian prior fitted to each column of `factor`.
 
     It pulls rows that were seen rarely towards the mean row, and hardly moves the others. Its
     weight is capped at a usual row's curvature, or a component that starts weak would die.
     """
-    if grams.ndim == 2 or not noise or not (seen := diagonal(grams).any(axis=1)).any():
+    if not noise.any() or not (seen := diagonal(grams).any(axis=1)).any():
         return grams, rhs
     rows = factor[seen]
     # Only a column that carries a level is centred on it. A weak one would turn constant.
     centre = np.where(rows.mean(axis=0) ** 2 > rows.var(axis=0), rows.mean(axis=0), 0)
-    with np.errstate(divide="ignore", over="ignore"):
+    with np.errstate(all="ignore"):
         prior = noise / np.mean((rows - centre) ** 2, axis=0)
-    prior = np.minimum(prior, diagonal(grams)[seen].mean(axis=0))
+    prior = np.fmin(prior, diagonal(grams)[seen].mean(axis=0))
     return grams + np.diag(prior), rhs + prior * centre
