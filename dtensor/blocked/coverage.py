@@ -38,7 +38,9 @@ def survey(tensor: BlockedTensor) -> Gaps:
                 along.append(mode)
     keeps = [(m,) for m in modes] + [tuple(m for m in modes if m != mode) for mode in along]
     outputs = [Output((4,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
-    ((total, squares, *moments), *counts), unit = totals.survey(tensor, _counts, outputs, lambda _: (keeps,))
+    ((total, squares, *moments), *counts), unit = totals.survey(
+        tensor, _counts, outputs, lambda _: (keeps,)
+    )
     if not (count := round(counts[0].sum())):
         raise ValueError("The tensor has no observed entries: all are NaN or masked.")
 

@@ -156,7 +156,8 @@ class DefaultTucker(Pipeline):
         problem = CpProblem(self.columns, self.seed, copy and 4, None, penalties)
         with noting(None):
             walks = DefaultCp(self.tensor, problem).trials(target, copy, Tuning())
-        return nonnegative.from_cp(*best_of(walks).model, self.ranks, modes)
+        model = best_of(walks).model
+        return nonnegative.from_cp(model.weights, model.factors, self.ranks, modes)
 
 
 def approximation(copy: Copy, problem: TuckerProblem) -> tuple[Tucker, float]:
