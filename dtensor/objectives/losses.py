@@ -10,7 +10,7 @@ from dtensor.kernels.products import Array
 class Loss:
     """A cost for each observed entry. Subclass it, and define `value` and `gradient`.
 
-    Both take arrays of one shape, in the data's units. The fit starts from least squares.
+    Both take arrays of one shape, in the data's units.
 
     Examples
     --------

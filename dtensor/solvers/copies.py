@@ -65,7 +65,7 @@ def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> C
     """The first copy of complete data."""
     if not tensor.meter.allows(2):
         decide("Fewer than two passes are allowed, so the copy comes from one-pass sketches.")
-        state = OnePass(tensor, ranks, seed).sweep(None, 0)
+        state = replace(OnePass(tensor, ranks, seed).sweep(None, 0), change=math.inf)
         return Copy(Target.copy(tensor, state.form, lost=state.error**2 * tensor.energy), state)
     solver, run = compression(tensor, ranks, widths, seed), Run()
     state = iterate(solver, solver.tol, 1, run)

@@ -161,6 +161,8 @@ class Pipeline(Solver):
         return self._correct(state) if "next" in state.carry else self._on_data(state)
 
     def finish(self, state: State) -> State:
+        if self.tensor.known_energy == 0:  # damped steps only come near a model of zeros
+            return replace(state, form=state.form.times(0.0), error=0.0, exact=True, objective=None)
         return scored(self.tensor, state)
 
     def trials(self, target: Target, copy: Copy | None, tuning: Tuning) -> list[Walk]:
@@ -194,7 +196,7 @@ class Pipeline(Solver):
                     distance=np.array([tensor.measure_energy()])
                 )
                 return replace(self._state(unknown, None, tuning, math.inf), exact=False)
-            (walk,) = descend(self.step(data, tuning), Walk.start(stacked([given])), 0, 1)
+            (walk,) = descend(self.step(data, Tuning()), Walk.start(stacked([given])), 0, 1)
             if tuning.shrinkage:
                 tuning = tuning._replace(limit=float(walk.distance[0]) * _CONTENDING)
             return self._state(walk, None, tuning, math.inf)
