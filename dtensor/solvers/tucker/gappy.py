@@ -26,6 +26,9 @@ def gappy_sweep(
     """
     core, factors = _better_core(target, model), list[Any](model.factors)
     for mode in (mode for mode, f in enumerate(factors) if f is not None):
+        # The prior is set per column, so weak directions must not mix with strong ones.
+        axes = np.linalg.eigh(inner_along(core, core, mode))[1]
+        core, factors[mode] = contract(core, axes, mode), factors[mode] @ axes
         model = Tucker(core, factors)
         equations = grams, rhs = _row_equations(target, model, mode)
         if ridge:  # the entries of an orthonormal factor have variance 1 / rows
@@ -38,8 +41,8 @@ def gappy_sweep(
             equations = _held_back(grams, rhs, factors[mode], noise)
         new = least_squares(*equations, factors[mode])
         explained = float(np.vdot(new, 2 * rhs - times(new, grams)))
-        factors[mode], stretch = polar(new)
-        core = contract(core, stretch, mode)
+        factors[mode], stretch = polar(new @ axes.T)
+        core = contract(core, axes.T @ stretch, mode)
     return Tucker(core, factors), explained
 
 
