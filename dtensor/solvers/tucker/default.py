@@ -18,7 +18,16 @@ from dtensor.solvers import copies, costs
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.cp.default import DefaultCp
 from dtensor.solvers.decisions import noting
-from dtensor.solvers.descent import Momentum, Step, Walk, best_of, distances, stacked, unstacked
+from dtensor.solvers.descent import (
+    SAME,
+    Momentum,
+    Step,
+    Walk,
+    best_of,
+    distances,
+    stacked,
+    unstacked,
+)
 from dtensor.solvers.outline import Outline, blank, blanks, held
 from dtensor.solvers.pipeline import Pipeline, Tuning
 from dtensor.solvers.priors import Strength
@@ -137,17 +146,25 @@ class DefaultTucker(Pipeline):
         return [model]
 
     def search(self, target: Target, first: list[Tucker], tuning: Tuning) -> list[Walk]:
-        """Gaps give the factors a freedom that has several optima, so random starts join in."""
+        """Gaps give the factors several optima, so random starts join in until three agree."""
         count = costs.starts(target, 4 * self.columns) // 2 if target.has_gaps else 0
         inner, bases = target.in_coordinates(self.free_modes())
-        for number in range(count):
+
+        def random(number: int) -> Tucker:
             rng, sizes = self.rng(1, number), zip(inner.shape, self.ranks)
             factors = [random_basis(n, rank, rng) if rank else None for n, rank in sizes]
-            start = Tucker(np.zeros(core_shape(self.ranks, inner.shape)), factors)
-            first = [*first, expanded(start, bases)]
+            return expanded(Tucker(np.zeros(core_shape(self.ranks, inner.shape)), factors), bases)
+
         if self.layout.widths is None and target.has_gaps and not self.is_thin:
             first = [*first, straightened(self._from_cp(target, None), ())]
-        return self.descend(target, first, tuning, trial=True)
+        walks = self.descend(target, [*first, *map(random, range(count))], tuning, trial=True)
+        for _ in range(2 * count if target.tensor.is_free and not self.is_thin else 0):
+            least = best_of(walks).objective[0] * (1 + SAME) + 1e-24 * target.total()
+            if sum(walk.objective[0] <= least for walk in walks) > 2:
+                break
+            more = [random(len(walks) + number) for number in range(count)]
+            walks += self.descend(target, more, tuning, trial=True)
+        return walks
 
     def _from_cp(self, target: Target, copy: Copy | None) -> Tucker:
         """A CP model is a Tucker model too. Its minimum is easier to find, since it is unique."""
