@@ -9,7 +9,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.matching import match
-from dtensor.kernels.products import Array, contract, unfold
+from dtensor.kernels.products import Array, contract, only, project, unfold
 from dtensor.kernels.rows import diagonal
 from dtensor.kernels.subspaces import leading
 from dtensor.solvers.cp.als import normalized
@@ -45,22 +45,21 @@ def without(model: Kruskal, component: int) -> Kruskal:
 def algebraic_start(core: Array, rank: int, rng: np.random.Generator) -> Kruskal:
     """The exact CP of a noiseless core, from the eigenvectors of a pencil of two slices.
 
-    This is Leurgans, Ross and Abel's method (1993). It needs two modes of size `rank` or more,
-    and a core whose indices are ordered by importance. Without them, the start is the leading
-    singular vectors, which for a matrix are the answer.
+    This is Leurgans, Ross and Abel's method (1993). It needs two modes of size `rank` or more.
+    Without them, the start is the leading singular vectors, which for a matrix are the answer.
     """
     start = random_start(core.shape, rank, rng)
     first, second = sorted(np.argsort(core.shape, kind="stable")[-2:])
-    slices = np.moveaxis(core, (first, second), (0, 1))[:rank, :rank]
+    bases = [leading(unfold(core, mode), min(n, rank)) for mode, n in enumerate(core.shape)]
+    slices = np.moveaxis(project(core, only(bases, [first, second])), (first, second), (0, 1))
     slices = slices.reshape(*slices.shape[:2], -1)
     if rank == 1 or slices.shape[:2] != (rank, rank) or slices.shape[2] < 2:
-        for mode, factor in enumerate(start.factors):
-            factor[:, : len(factor)] = leading(unfold(core, mode), min(len(factor), rank))
+        for basis, factor in zip(bases, start.factors):
+            factor[:, : len(factor)] = basis
         return normalized(start.factors)
     pencil = slices @ leading(unfold(slices, 2), 2)
     values, vectors = np.linalg.eig(pencil[..., 1] @ np.linalg.pinv(pencil[..., 0]))
-    known = np.zeros((core.shape[first], rank))
-    known[:rank] = np.where(values.imag < 0, vectors.imag, vectors.real)  # noise pairs them up
+    known = bases[first] @ np.where(values.imag < 0, vectors.imag, vectors.real)  # noise pairs them
     # With one factor known, each component is what remains along it: a tensor of rank one.
     parts = np.moveaxis(contract(core, np.linalg.pinv(known).T, first), first, 0)
     factors = []
