@@ -85,7 +85,7 @@ def test_a_limit_that_is_not_reached_changes_nothing():
 @pytest.mark.parametrize("method", ["auto", "als"])
 def test_every_start_is_run_and_listed(method):
     x = np.abs(np.random.default_rng(0).normal(size=(9, 8, 7))) ** 3
-    one, many = (dt.cp(x, 4, method=method, nonnegative=True, starts=n, seed=1) for n in (1, 12))
+    one, many = (dt.cp(x, 5, method=method, nonnegative=True, starts=n, seed=2) for n in (1, 12))
     objectives, matches = np.transpose(many.report.starts)
     assert len(objectives) == 12
     assert objectives.min() == pytest.approx(np.sum((x - dense(many)) ** 2))
@@ -142,6 +142,17 @@ def test_a_hole_in_a_field_with_a_mean_is_filled_near_the_truth(call, shape, hol
     x = noisy(truth, 0.1)
     x[hole] = np.nan
     assert np.abs(call(x, rank)[hole] - truth[hole]).max() < 0.5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_mean_traps_neither_kind_of_start(seed):
+    truth = field((68, 64, 84))
+    x = noisy(truth, 0.05)
+    best = true_error(x, (truth, [None] * 3))
+    found = [start.objective for start in dt.cp(x, 4, starts=8, seed=seed).report.starts]
+    assert np.median(found) < 1.01 * min(found)
+    x[:22, :21, :28] = np.nan
+    assert dt.cp(x, 4, starts=1, seed=seed).error < 1.01 * best
 
 
 @CALLS

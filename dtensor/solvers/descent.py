@@ -86,7 +86,7 @@ def along(values: Array, stack: Array) -> Array:
 
 def distances(target: Target, stack: Any, explained: Array) -> Array:
     found = target.total() - explained
-    if target.doubt(found.min()) == target.doubt(math.inf):
+    if target.subtracts(found.min(), stack):
         return found
     return np.array([target.distance(m, e) for m, e in zip(unstacked(stack), explained)])
 

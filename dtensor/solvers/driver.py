@@ -137,6 +137,12 @@ def can_subtract(tensor: BlockedTensor, squared_error: float) -> bool:
     return squared_error * _ACCURACY > uncertainty(tensor)
 
 
+def magnification(form: Form, total: float) -> float:
+    """Of rounding errors, by components that cancel. `total` is the data's squared norm."""
+    size = np.vecdot(form.weights, form.weights).max() if isinstance(form, Kruskal) else 0.0
+    return max(1.0, float(size) / (total or 1))
+
+
 def assess(tensor: BlockedTensor, form: Form, explained: float, **fields: Any) -> State:
     """The state for a model M, given 2⟨X, M⟩ − ‖M‖².
 
@@ -146,10 +152,7 @@ def assess(tensor: BlockedTensor, form: Form, explained: float, **fields: Any) -
     if tensor.energy == 0:
         return State(form, 0.0, **fields)
     squared = 1 - explained / tensor.energy
-    growth = 1.0
-    if isinstance(form, Kruskal):  # components that cancel magnify rounding
-        growth = max(1.0, float(np.linalg.norm(form.weights)) / math.sqrt(tensor.energy))
-    if can_subtract(tensor, squared / growth):
+    if can_subtract(tensor, squared / magnification(form, tensor.energy)):
         return State(form, math.sqrt(squared), **fields)
     if not tensor.meter.allows(1):
         return State(form, math.sqrt(max(squared, uncertainty(tensor))), False, **fields)

@@ -12,7 +12,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array, Factors, energy, only, without
 from dtensor.kernels.subspaces import outside
-from dtensor.solvers.driver import can_subtract, uncertainty
+from dtensor.solvers.driver import can_subtract, magnification, uncertainty
 
 _DIGITS = 1e-6  # of a distance that a descent must see change, where a residual costs no read
 
@@ -63,7 +63,7 @@ class Target:
 
     def distance(self, model: Form, explained: float, exactly: bool = False) -> float:
         """Given 2⟨T, M⟩ − ‖M‖². Where that would leave too few digits, it forms the residual."""
-        if self._subtracts(distance := self.total() - explained) and not exactly:
+        if self.subtracts(distance := self.total() - explained, model) and not exactly:
             return distance
         if not self.tensor.meter.allows(1):
             return max(distance, self.doubt(math.inf))
@@ -80,8 +80,9 @@ class Target:
                 factors[mode] = inner.factors[mode]
         return self.lost + self.weight * distance
 
-    def _subtracts(self, distance: float) -> bool:
+    def subtracts(self, distance: float, model: Form | None = None) -> bool:
         share = distance / total if (total := self.total()) else 1.0
+        share /= magnification(model, total) if model else 1
         if self.tensor.is_free:
             return share * _DIGITS > uncertainty(self.tensor)
         return can_subtract(self.tensor, share)
@@ -89,7 +90,7 @@ class Target:
     def doubt(self, distance: float) -> float:
         """The rounding error of a distance."""
         rounding = uncertainty(self.tensor) / 4 * self.total()
-        if self._subtracts(distance):
+        if self.subtracts(distance):
             return rounding
         return rounding * (math.sqrt(max(distance, 0) / self.total()) + uncertainty(self.tensor))
 

@@ -91,20 +91,26 @@ def exact_equations(
 
 
 def als_sweep(
-    model: Kruskal, equations: Equations, solve: Solve, spread: bool = False
+    model: Kruskal, equations: Equations, solve: Solve, spread: bool = True
 ) -> tuple[Kruskal, Array]:
     """Each factor in turn becomes the best for the others. Also returns 2⟨X, M⟩ − ‖M‖².
 
-    `spread` is for a random start, all of whose columns would head for the largest component:
-    it makes them orthogonal (Sharan and Valiant, 2017).
+    All of a random start's columns would head for the largest component, so `spread` makes them
+    orthogonal (Sharan and Valiant, 2017).
     """
     weights, factors = model.weights, list(model.factors)
+    random: Any = ~weights.any(axis=-1, keepdims=True)
     for mode, gram, rhs in equations(factors):
         new = solve(mode, gram, rhs, factors[mode] * weights[..., None, :], factors)
         weights = _norms(new)
         factors[mode] = _unit(new, weights, factors[mode])
-        if spread and mode < len(factors) - 1 and new.shape[-2] >= new.shape[-1]:
-            factors[mode], weights = np.linalg.qr(factors[mode])[0], 0 * weights
+        if spread and random.any() and mode < len(factors) - 1 and new.shape[-2] >= new.shape[-1]:
+            # The longest first: it is nearest to a large mean, which would leak into the others.
+            order = np.argsort(-weights)[..., None, :]
+            basis = np.linalg.qr(np.take_along_axis(factors[mode], order, -1))[0]
+            basis = np.take_along_axis(basis, order.argsort(), -1)
+            factors[mode] = np.where(random[..., None], basis, factors[mode])
+            weights = weights * ~random
     explained = np.einsum("...ir,...ir->...", new, 2 * rhs - times(new, gram))
     return Kruskal(weights, factors), explained
 
@@ -138,10 +144,10 @@ def measured_sweep(
     model: Kruskal,
     solve: Solve,
     modes: Sequence[Any] | None = None,
-    spread: bool = False,
+    spread: bool = True,
 ) -> State:
     """One model's sweep over the data. Its `change` is what the sweep gained."""
-    gain = math.inf if spread else 0.0
+    gain = math.inf if is_random(model) else 0.0
 
     def watched(mode: int, gram: Array, rhs: Array, old: Array, factors: Sequence[Array]) -> Array:
         nonlocal gain
@@ -171,7 +177,7 @@ class Als:
             prior = fitted_prior(target, self.strength, old.form, old.distance)
         modes = [mode for mode in range(len(target.shape)) if mode not in penalties.fixed]
         equations = partial(exact_equations, target, modes=modes)
-        spread = is_random(start) and not penalties.constraints and not penalties.fixed
+        spread = not penalties.constraints and not penalties.fixed
         model, explained = als_sweep(start, equations, partial(penalties.solve, prior), spread)
         costs = (penalties.cost(form, prior) for form in (model, old.form))
         return model, distances(target, model, explained), next(costs), next(costs)

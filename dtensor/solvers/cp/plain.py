@@ -1,12 +1,11 @@
 """`method="als"`: alternating least squares on the data, as in the textbook."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Kruskal
-from dtensor.solvers.cp.als import Als, fitted_prior, is_random, measured_sweep
+from dtensor.solvers.cp.als import Als, fitted_prior, measured_sweep
 from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver, State, relative_gain
 from dtensor.solvers.outline import Outline
@@ -41,9 +40,9 @@ class PlainAls(Solver):
             strength = Strength.of(tensor, sum(f.size for f in old.factors), 1 / 3)
             prior = fitted_prior(Target.of(tensor), strength, old, state.error**2 * tensor.energy)
         modes = [mode for mode in range(tensor.ndim) if mode not in penalties.fixed]
-        spread = is_random(old) and not penalties.constraints and not penalties.fixed
+        spread = not penalties.constraints and not penalties.fixed
         new = measured_sweep(tensor, old, partial(penalties.solve, prior), modes, spread)
         saved = float(penalties.cost(old, prior) - penalties.cost(new.form, prior))
         change = abs((new.change or 0) + relative_gain(tensor, saved, new.error))
         objective = new.error**2 * tensor.energy + float(penalties.cost(new.form))
-        return replace(new, change=math.inf if is_random(old) else change, objective=objective)
+        return replace(new, change=change, objective=objective)

@@ -107,14 +107,14 @@ class SketchedSolver(Solver):
         return exact._replace(held=2 * exact.held)  # it keeps other models to go back to
 
     def exact_sweep(self, model: Kruskal) -> State:
-        return measured_sweep(self.tensor, model, self.settings.solve, spread=is_random(model))
+        return measured_sweep(self.tensor, model, self.settings.solve)
 
     def sketched_sweep(self, model: Kruskal, rate: float, *key: int) -> Kruskal:
         if not self.affords(rate):
             raise OutOfPasses
         rng = self.rng(SKETCH, *key)
         equations = partial(sketched_equations, self.tensor, self.settings.sketch, rate, rng)
-        return als_sweep(model, equations, self.settings.solve, is_random(model))[0]
+        return als_sweep(model, equations, self.settings.solve)[0]
 
     def affords(self, rate: float) -> bool:
         """Whether `max_passes` allows a sweep and, unless it is very low, the final error."""
