@@ -191,6 +191,14 @@ def test_a_model_that_predicts_no_better_than_the_mean_says_so(call):
         call(x, 3)
 
 
+def test_a_start_that_saw_the_held_out_entries_does_not_choose_the_prior():
+    rng = np.random.default_rng(0)
+    x = np.where(rng.random((30, 30, 30)) < 0.05, rng.normal(size=(30, 30, 30)), np.nan)
+    overfitted = dt.cp(x, 3, ridge=1e-3, starts=1, max_sweeps=1)
+    with pytest.warns(dt.OverfitWarning, match="no better than their mean"):
+        dt.cp(x, 3, init=overfitted)
+
+
 def test_nonnegative_tucker_is_as_good_as_nonnegative_cp():
     rng = np.random.default_rng(4)
     x = dense((0.3 ** np.arange(4), [rng.random((n, 4)) ** 3 for n in (40, 30, 20)]))

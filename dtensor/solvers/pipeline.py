@@ -167,7 +167,8 @@ class Pipeline(Solver):
 
     def trials(self, target: Target, copy: Copy | None, tuning: Tuning) -> list[Walk]:
         """The search on `target`, from `init` and from what the copy or a rough one suggests."""
-        given, copy = self.given(), copy or self.rough_copy(target.tensor)
+        given = None if self.is_thin and not self.loss else self.given()
+        copy = copy or self.rough_copy(target.tensor)
         first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
         plain = first and not self.starts and target.mask is None
         if plain and copy and copy.target is target and copy.is_clear(10):
@@ -221,12 +222,14 @@ class Pipeline(Solver):
     def _cross_validated(self) -> State:
         def fit(tensor: BlockedTensor, prior: float, start: Any) -> Walk:
             data, tuning = Target.of(tensor), Tuning(prior)
-            if start := start or self.given():
+            if start:
                 return self.descend(data, [start], tuning, trial=True)[0]
             return best_of(self.trials(data, None, tuning))
 
+        # `init` may have seen the held-out entries, so it has no part in choosing the prior.
         model, prior, ratio = priors.cross_validated(self.tensor, self.seed, fit)
-        (walk,) = self.descend(Target.of(self.tensor), [model], tuning := Tuning(prior))
+        starts = [start for start in (self.given(), model) if start][: self.starts or 1]
+        walk = best_of(self.descend(Target.of(self.tensor), starts, tuning := Tuning(prior)))
         state = self._state(walk, None, tuning, walk.change[0] * self.rigour, stay=True)
         return replace(state, record={**state.record, "held_out_over_mean": ratio})
 
@@ -316,17 +319,20 @@ class Pipeline(Solver):
         )
         return State(model, error, copy is None, change, carry, _record(tuning), objective)
 
-    def _change(self, old: State, before: Walk, after: Walk) -> tuple[float, float]:
+    def _change(self, old: State, before: Walk, after: Walk) -> tuple[float, list[float]]:
         """The stopping test: what is left to gain or to turn, judged by a step between two walks.
 
-        Also returns that step's turn. Sweeps converge linearly, so the turns to come are a multiple
-        of it, which the last two turns give.
+        Also returns that step's gain and turn. Sweeps converge linearly, so those to come are a
+        multiple of them, which the last two steps give.
         """
-        turned = self.turned(before.model, after.model)
-        rate = min(math.sqrt(turned / (old.carry.get("turned") or 4 * turned or 1)), 0.9)
         fall = np.abs(before.objective - after.objective)
-        gain = share_of_error(fall, after.objective, self.tensor.energy)[0]
-        return max(gain, turned / (1 - rate) ** 2 / _TURNED * type(self).tol), turned
+        gain = float(share_of_error(fall, after.objective, self.tensor.energy)[0])
+        moved = [gain, math.sqrt(self.turned(before.model, after.model))]
+        lasts = old.carry.get("moved", [0.0, 0.0])
+        gain, angle = (
+            now / (1 - min(now / last if last else 0.5, 0.9)) for now, last in zip(moved, lasts)
+        )
+        return max(gain, angle**2 / _TURNED * type(self).tol), moved
 
     def _on_data(self, old: State) -> State:
         """A few steps on the data, or many where they are cheap."""
@@ -334,13 +340,13 @@ class Pipeline(Solver):
         decide("The fit converges by steps on the data itself.")
         steps = costs.steps(data, self.columns, self.most_steps(data)) if self.tol else 1
         (after,) = descend(self.step(data, tuning), before, self.tight, steps)
-        change, turned = self._change(old, before, after)
+        change, moved = self._change(old, before, after)
         change = min(change, after.change[0] * self.rigour)
         after, retuned = self.tuned(data, after, tuning)
         if retuned != tuning or not self.tensor.meter.allows(1):
             change = math.inf
         state = self._state(after, None, retuned, change, stay=True)
-        return replace(state, carry={**state.carry, "turned": turned})
+        return replace(state, carry={**state.carry, "moved": moved})
 
     def _correct(self, old: State) -> State:
         """One pass at the model that the last copy proposed, and a descent on the new copy."""
@@ -360,21 +366,22 @@ class Pipeline(Solver):
             objective=np.array([self._objective(after.model, after.distance[0], tuning)])
         )
         before = Walk.start(stacked([model]))._replace(objective=np.array([objective]))
-        change, turned = self._change(old, before, after)
+        change, moved = self._change(old, before, after)
         ahead = {
             "tuning": retuned,
             "next": after.model,
             "bases": copies.around(after.model, copy, widths or [None] * tensor.ndim, model),
             "last_bases": carry["bases"],
             "step": step,
-            "turned": turned,
+            "moved": moved,
             "objective": objective if retuned == tuning else math.inf,
         }
         change = change if retuned == tuning else math.inf
         state = State(
             model, error, state.exact, change, ahead, _record(tuning), value + self.cost(model)
         )
-        if change < 10 * self.tol and tensor.has_gaps and not self.loss and self._is_uneven():
+        slow = change < 10 * self.tol or 2 * moved[0] > carry.get("moved", [math.inf])[0]
+        if slow and tensor.has_gaps and not self.loss and self._is_uneven():
             return self._towards_data(state, after.model)
         return state
 

@@ -40,6 +40,8 @@ class DefaultCp(Pipeline):
         self.tuning = Tuning(shrinkage=self.penalties.shrinkage)
         self.ranks = [min(problem.rank, n) for n in tensor.shape]
         self.parameters = problem.rank * (sum(tensor.shape) - tensor.ndim + 1)
+        if self._takes_newton(Target.of(tensor)):  # in a valley, its next step promises too little
+            self.usual_rigour *= 50
 
     def step_outline(self) -> Outline:
         tensor, data, rank = self.tensor, Target.of(self.tensor), self.columns
@@ -63,11 +65,13 @@ class DefaultCp(Pipeline):
         return match(first, second)
 
     def turned(self, first: Kruskal, second: Kruskal) -> float:
-        if self.tensor.ndim == 2 or cancelling(second):  # such components are not unique
-            return 0.0
+        if self.tensor.ndim == 2 or cancelling(second) or not second.weights.any():
+            return 0.0  # such components are not unique
         cosines = math.prod((f * g).sum(axis=0) for f, g in zip(first.factors, second.factors))
-        present = second.weights > 1e-7 * second.weights.max()
-        return float(np.mean((1 - np.abs(cosines)).clip(0) * present))
+        present = second.weights >= 1e-7 * second.weights.max()
+        # A match loses a weight's whole change, but only the square of an angle.
+        grown = np.mean(np.abs(first.weights[present] / second.weights[present] - 1))
+        return float(np.mean((1 - np.abs(cosines)).clip(0) * present) + 100 * grown**2)
 
     def _takes_newton(self, target: Target) -> bool:
         return self.penalties.smooth and not target.has_gaps
