@@ -171,7 +171,7 @@ def scored(tensor: BlockedTensor, state: State) -> State:
 def share_of_error(gain: Any, objective: Any, total: float) -> Any:
     """A fall in the objective, as a share of the error; or of the fit, if that is the smaller."""
     size = np.minimum(objective, np.maximum(10 * np.abs(total - objective), 1e-9 * total))
-    return gain / np.maximum(2 * size, 1e-300)
+    return gain / np.maximum(2 * size, 1e-40 * total + 1e-300)
 
 
 def relative_gain(tensor: BlockedTensor, gain: float, error: float) -> float:
