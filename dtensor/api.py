@@ -26,6 +26,7 @@ def tucker(
     max_error: float | None = None,
     method: TuckerMethod | Method = "auto",
     loss: str | Loss = "squared",
+    weight: TensorLike | None = None,
     nonnegative: Modes = False,
     ridge: float | None = None,
     center: Modes = None,
@@ -57,6 +58,9 @@ def tucker(
     method : {"auto", "hosvd", "hooi", "one-pass", "singleshot", "singleshot-inexact"} or Singleshot
         Or a `Method` of your own.
     loss : "squared" or Loss
+    weight : array, optional
+        Minimise sum(weight * (x − model)²). It broadcasts against `x`, by name for xarray, and
+        may be lazy. A weight of 0 is a gap. The model's `error` is the weighted one.
     nonnegative : bool or modes
         Keep all factors and the core non-negative, or only the factors of some modes. Here and
         below, modes are numbers or dimension names.
@@ -98,7 +102,17 @@ def tucker(
     (4, 3, 2)
     """
     controls = options.Controls(
-        center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
+        center,
+        scale,
+        tol,
+        max_sweeps,
+        max_passes,
+        seed,
+        memory,
+        progress,
+        callback,
+        checkpoint,
+        weight,
     )
     fit = Fit(x, "tucker", method, controls)
     problem = tucker_problem(fit, rank, max_error, init, nonnegative, ridge, loss)
@@ -111,6 +125,7 @@ def cp(
     *,
     method: CpMethod | Method = "auto",
     loss: str | Loss = "squared",
+    weight: TensorLike | None = None,
     nonnegative: Modes = False,
     ridge: float | None = None,
     l1: float | Mapping[Any, float] = 0.0,
@@ -150,7 +165,9 @@ def cp(
         How many starts to try, keeping the best. By default "auto" goes on until it has found
         the best twice, and other methods try one. `report.starts` lists them.
     init : model, (weights, factors) or list of factors, optional
-    loss, center, scale, tol, max_sweeps, max_passes, memory, seed, progress, callback, checkpoint
+    loss, weight, center, scale, tol, max_sweeps, max_passes, memory, seed
+        As for `tucker`.
+    progress, callback, checkpoint
         As for `tucker`.
 
     Examples
@@ -161,7 +178,17 @@ def cp(
     0.1
     """
     controls = options.Controls(
-        center, scale, tol, max_sweeps, max_passes, seed, memory, progress, callback, checkpoint
+        center,
+        scale,
+        tol,
+        max_sweeps,
+        max_passes,
+        seed,
+        memory,
+        progress,
+        callback,
+        checkpoint,
+        weight,
     )
     fit = Fit(x, "cp", method, controls)
     problem = cp_problem(fit, rank, starts, init, nonnegative, ridge, l1, fixed, constraints, loss)

@@ -37,11 +37,11 @@ def survey(tensor: BlockedTensor) -> Gaps:
             if shape[mode] > 1 and (needed <= budget.room if along else budget.allows(needed)):
                 along.append(mode)
     keeps = [(m,) for m in modes] + [tuple(m for m in modes if m != mode) for mode in along]
-    outputs = [Output((4,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
-    ((total, squares, *moments), *counts), unit = totals.survey(
+    outputs = [Output((6,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
+    ((number, mass, total, squares, *moments), *counts), unit = totals.survey(
         tensor, _counts, outputs, lambda _: (keeps,)
     )
-    if not (count := round(counts[0].sum())):
+    if not (count := round(number)):
         raise ValueError("The tensor has no observed entries: all are NaN or masked.")
 
     slices = counts[: tensor.ndim]
@@ -58,19 +58,24 @@ def survey(tensor: BlockedTensor) -> Gaps:
     sizes = [_unmarked(masks, shape, [mode]) for mode in modes]
     shares = np.concatenate([each[each > 0] / size[each > 0] for each, size in zip(slices, sizes)])
     effective = min(3 * moments[0] ** 2 / moments[1], count) if moments[1] > 0 else count
-    densities = float(shares.min()), count / float(sizes[0].sum()), float(shares.max())
-    gaps = Gaps(count, total / count, tuple(masks), densities, effective)
+    densities = float(shares.min()), mass / float(sizes[0].sum()), float(shares.max())
+    gaps = Gaps(count, total / mass, tuple(masks), densities, effective)
     return tensor.surveyed(gaps, squares, unit)
 
 
 def _counts(tile: totals.Tile, keeps: Sequence[Modes]) -> list[Array]:
-    total = tile.values.sum()
-    deviations = np.square(tile.masked(tile.values - total / max(np.count_nonzero(tile.seen), 1)))
-    moments = np.array([total, energy(tile.values), deviations.sum(), energy(deviations)])
+    number, pattern, weighted = (
+        np.count_nonzero(tile.seen),
+        *map(tile.weighted, (tile.seen, tile.values)),
+    )
+    mass, total = number if pattern is tile.seen else pattern.sum(), weighted.sum()
+    deviations = tile.weighted(np.square(tile.masked(tile.values - total / (mass or 1))))
+    squares = np.vdot(weighted, tile.values)
+    moments = np.array([number, mass, total, squares, deviations.sum(), energy(deviations)])
     if isinstance(tile.block, Entries) or tile.complete:
-        return [moments, *(cells.total(tile.seen, tile.block, kept) for kept in keeps)]
+        return [moments, *(cells.total(pattern, tile.block, kept) for kept in keeps)]
     ones = [np.ones((n, 1)) for n in tile.block.shape]
-    seen = DenseBlock(tile.seen, Reading(np.dtype(np.float64)))
+    seen = DenseBlock(pattern, Reading(np.dtype(np.float64)))
     return [moments, *seen.project(ones, keeps, [None] * len(keeps))]
 
 

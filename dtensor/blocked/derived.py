@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task
 
+from dtensor.blocked.blocks import Weighted, plain, split
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import plain
 from dtensor.blocked.upstream import Upstream
 from dtensor.kernels.products import Array, Box, whole_box
 
@@ -70,6 +70,10 @@ class _Step:
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.function, self.arguments = function, arguments
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, block: Any) -> Any:
+        values, weights = split(block)
         with np.errstate(all="ignore"):
-            return self.function(plain(values), *self.arguments)
+            values, more = split(self.function(plain(values), *self.arguments))
+        if more is not None:
+            weights = more if weights is None else weights * more
+        return values if weights is None else Weighted(values, weights)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from dtensor.blocked.blocks import plain
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import agree, marks
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import plain
 from dtensor.kernels.products import Array
 from dtensor.kernels.sparse import Entries
 

@@ -40,6 +40,8 @@ class Tally:
     signature: tuple[str, Array] | None = None
     checksum: Array | None = None
     """Of the values that those tiles held, if it sums that."""
+    strays: Array | None = None
+    """The places of the gaps that they read as zeros."""
 
     def packed(self) -> "Tally":
         """With its boxes as one array, for a checkpoint."""

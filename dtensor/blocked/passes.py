@@ -16,10 +16,10 @@ from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Journal, Tally
 from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import Job, Place, Share, answer
+from dtensor.blocked.tasks import Job, Place, Share, all_strays, answer
 from dtensor.blocked.threads import serial_blas
 from dtensor.kernels.products import Array, Box, volume, whole_box
-from dtensor.kernels.reading import Reading
+from dtensor.kernels.reading import GapFound, Reading
 
 
 class OutOfPasses(Exception):
@@ -82,7 +82,7 @@ def ask_directly(source: Source, question: Question, reading: Reading) -> Tally:
     values = values() if isinstance(values, Task) else values
     share = answer(values, Job(box, question.kernel, question.arguments(None), (), reading))
     arrays = dict(enumerate(share.blocks.values()))
-    return Tally(reading.measure, [], 0, arrays, share.energy, share.peak)
+    return Tally(reading.measure, [], 0, arrays, share.energy, share.peak, strays=share.strays)
 
 
 def places_of(question: Question, outputs: list[Output], box: Box) -> list[Place]:
@@ -118,6 +118,8 @@ def ask_tiles(
     with serial_blas(), np.errstate(all="ignore"), closing(shares):
         for share, count in shares:
             total.add(share, count)
+            if tally.strays is not None and len(tally.strays) > reading.strays:
+                raise GapFound("The tensor has many missing values (NaN or masked).")
             del share
             if added is not None:
                 added()
@@ -155,6 +157,8 @@ class _Total:
         tally.energy, tally.peak = tally.energy + share.energy, max(tally.peak, share.peak)
         if tally.checksum is not None and share.checksum is not None:
             tally.checksum = checksums.add(tally.checksum, share.checksum)
+        if share.strays is not None:
+            tally.strays = all_strays([tally.strays, share.strays])
         tally.done += count
         tally.sound = True
 

@@ -41,6 +41,12 @@ class Reader:
         self.is_sparse = source.sparse
         self.has_gaps = source.absent_missing
         """Whether any are known. They are zeros to contractions, and absent from norms."""
+        self.is_weighted = False
+        """Whether entries have weights, which then multiply them in contractions and norms."""
+        self.most_strays = 0
+        """How many unexpected gaps a read may take for zeros, rather than raise `GapFound`."""
+        self.found: Array | None = None
+        """Their places, in the last read."""
         self.checks_range = True
         """Whether a read that meets extreme values changes `scale`, and raises `Rescaled`."""
         self.known_energy: float | None = None
@@ -91,7 +97,7 @@ class Reader:
         if self._copy is not None:
             return self._copy.ask(question, boxes, share)
         measure = self.known_energy is None and not self._intermediate
-        reading = Reading(self.precision, self.scale, measure, self.has_gaps)
+        reading = Reading(self.precision, self.scale, measure, self.has_gaps, self.most_strays)
         source = self.source
         self.meter.charge(1.0 if share is None else share)
         # Sparse, gappy and derived blocks take several times the work per byte.
@@ -101,6 +107,7 @@ class Reader:
             tally = ask_directly(source, question, reading)
         else:
             tally = self._ask_tiles(question, reading, boxes, share)
+        self.found = tally.strays
         if reading.measure:
             # A sample may suggest a scale, but only a whole pass may change it.
             if self.checks_range and tally.peak and (share is None or not self._rescaled):

@@ -9,12 +9,11 @@ import numpy as np
 
 from dtensor.blocked import checksums
 from dtensor.blocked.allocator import reuse_pages
-from dtensor.io.coordinates import from_scipy, is_scipy_sparse
+from dtensor.blocked.blocks import as_block, plain, without_strays
 from dtensor.kernels.dense import DenseBlock
-from dtensor.kernels.gaps import GappyBlock, with_nan
 from dtensor.kernels.products import Array, Box
-from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading, peak, stored_peak, unmasked
-from dtensor.kernels.sparse import Entries, SparseBlock
+from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading, peak, stored_peak
+from dtensor.kernels.sparse import SparseBlock
 
 Kernel = str | Callable[..., list[Array]]
 """The name of a block's method, or a function of a block. It returns one array per output."""
@@ -38,6 +37,8 @@ class Share(NamedTuple):
     peak: float
     """The largest magnitude among tiles whose squared norm is outside the safe range."""
     checksum: Array | None = None
+    strays: Array | None = None
+    """The places, one in each row, of the gaps that were read as zeros."""
 
 
 def share_bytes(places: Iterable[Place], reading: Reading) -> int:
@@ -54,32 +55,22 @@ def arrays_in(value: Any) -> Iterator[Array]:
             yield from arrays_in(item)
 
 
-def plain(values: Any) -> Array | Entries:
-    """A block as an ndarray with NaN in its gaps, or as its stored entries."""
-    if isinstance(values, Entries):
-        return values
-    values = from_scipy(values) if is_scipy_sparse(values) else values
-    return Entries.of(values) if hasattr(values, "asformat") else with_nan(values)
-
-
-def _block(values: Any, job: Job) -> DenseBlock | SparseBlock:
-    if isinstance(values, np.ndarray) and not job.reading.gaps:
-        return DenseBlock(unmasked(values, job.box), job.reading)
-    values = plain(values)
-    if not isinstance(values, Entries):
-        return (GappyBlock if job.reading.gaps else DenseBlock)(values, job.reading)
-    if values.absent_missing != job.reading.gaps:
-        if values.absent_missing:
-            raise GapFound("The sparse tensor's absent entries are missing (fill_value is NaN).")
-        raise ValueError("The tensor has gaps, but also sparse chunks whose absent entries are 0.")
-    return SparseBlock(values, job.reading)
-
-
 def answer(values: Any, job: Job) -> Share:
     """Run the job's kernel on a tile, checking the values on the way."""
     reuse_pages()
+    try:
+        return _answer(values, job)
+    except GapFound:
+        if not job.reading.strays or not (
+            found := without_strays(values, job.box, job.reading.strays)
+        ):
+            raise
+    return _answer(found[0], job)._replace(strays=found[1])
+
+
+def _answer(values: Any, job: Job) -> Share:
     with np.errstate(all="ignore"):
-        block = _block(values, job)
+        block = as_block(values, job.reading, job.box)
         kernel = getattr(type(block), job.kernel) if isinstance(job.kernel, str) else job.kernel
         results = kernel(block, *job.arguments)
         energy = block.energy or 0.0
@@ -117,4 +108,10 @@ def merge(shares: Sequence[Share]) -> Share:
                 blocks[place] = block
         sums = [share.checksum for share in shares if share.checksum is not None]
         checksum = reduce(checksums.add, sums) if sums else None
-    return Share(blocks, sum(s.energy for s in shares), max(s.peak for s in shares), checksum)
+    energy, top = sum(s.energy for s in shares), max(s.peak for s in shares)
+    return Share(blocks, energy, top, checksum, all_strays(s.strays for s in shares))
+
+
+def all_strays(lists: Iterable[Array | None]) -> Array | None:
+    found = [places for places in lists if places is not None]
+    return np.concatenate(found) if found else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtensor.blocked import sampling, tiling
+from dtensor.blocked.blocks import Weighted
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived, unchanged
 from dtensor.blocked.graph import Scheduler
@@ -80,6 +81,7 @@ class BlockedTensor(Reader):
         meter = self.meter if self._copy is None else Meter()
         tensor = BlockedTensor(Derived(self.source, function, cut), self.budget, meter)
         tensor.name, tensor.dtype, tensor.has_gaps = self.name, self.dtype, self.has_gaps
+        tensor.is_weighted = self.is_weighted
         return tensor
 
     def observed(self) -> "BlockedTensor":
@@ -114,11 +116,17 @@ class BlockedTensor(Reader):
 
     def load(self) -> None:
         """Read a small tensor, or a few nonzeros, and answer all later questions from that copy."""
-        if self.is_loaded or not (self.is_small or self._has_few_nonzeros()):
+        if self.is_loaded or (self.is_weighted and self.is_sparse):
+            return
+        if not (self.is_small or self._has_few_nonzeros()):
             return
         self.require_double()
         if self.is_small:
             source: Source = InMemory(np.ascontiguousarray(self._whole()) / self.scale)
+            if self.is_weighted:
+                with self.meter.unrecorded():  # of the weights, and not of the data
+                    weights = self.observed().project([None] * self.ndim)
+                source = Derived(source, Weighted, lambda box: (weights[box],))
         else:
             source = self.source if self.source.local else self._gathered()
         self._copy = copy = BlockedTensor(source, self.budget)

@@ -30,7 +30,14 @@ class Tile(NamedTuple):
 
     @property
     def complete(self) -> bool:
-        return isinstance(self.block, Entries) or self.kernels.complete
+        """Whether every entry counts in full."""
+        whole = isinstance(self.block, Entries) or self.kernels.complete
+        return whole and self.kernels.weights is None
+
+    def weighted(self, terms: Any) -> Any:
+        if (weights := self.kernels.weights) is None:
+            return terms
+        return weights * (np.square(terms.values) if isinstance(terms, cells.Squares) else terms)
 
     def masked(self, terms: Array) -> Array:
         """`terms`, which this overwrites, with zeros in the gaps."""
@@ -59,7 +66,7 @@ def totals(
 ) -> tuple[list[Array], float]:
     """Each array of `terms(tile, *cut(box))`, summed down to each of its `keeps`; and the unit.
 
-    The sums broadcast against the tensor.
+    The sums are weighted, if the tensor is, and broadcast against it.
     """
     outputs = [Output.keeping(tensor.shape, kept) for each in keeps for kept in each]
     return survey(tensor, partial(_sum_terms, terms, keeps), outputs, cut)
@@ -68,17 +75,17 @@ def totals(
 def _sum_terms(
     terms: Function, keeps: Sequence[Sequence[Modes]], tile: Tile, *arguments: Any
 ) -> list[Array]:
-    arrays = terms(tile, *arguments)
+    arrays = map(tile.weighted, terms(tile, *arguments))
     return [cells.total(a, tile.block, kept) for a, each in zip(arrays, keeps) for kept in each]
 
 
 def totals_of(block: Any, function: Function, arguments: tuple[Any, ...]) -> list[Array]:
     unit = block.reading.scale
     if isinstance(block, SparseBlock):
-        tile = Tile(block.entries, block.data, np.ones(len(block.data), bool), unit, block)
+        tile = Tile(block.entries, block.filled, np.ones(len(block.data), bool), unit, block)
     else:
-        values = block.values if unit == 1 else np.multiply(block.values, unit, dtype=np.float64)
-        tile = Tile(block.values, np.asarray(values, np.float64), block.observed, unit, block)
+        values = block.filled if unit == 1 else np.multiply(block.filled, unit, dtype=np.float64)
+        tile = Tile(block.filled, np.asarray(values, np.float64), block.observed, unit, block)
     results = list(function(tile, *arguments))
     known = tile.values is tile.block and tile.complete
     block.energy = block.squares if known else energy(tile.values)

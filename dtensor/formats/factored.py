@@ -26,6 +26,7 @@ class Context(TypedDict, total=False):
     preprocessing: Preprocessing | None
     unobserved: Sequence[ArrayLike]
     nonnegative: Sequence[int]
+    weighting: Sequence[ArrayLike] | None
 
 
 class Factored(ABC):
@@ -42,6 +43,7 @@ class Factored(ABC):
         preprocessing: Preprocessing | None = None,
         unobserved: Sequence[ArrayLike] = (),
         nonnegative: Sequence[int] = (),
+        weighting: Sequence[ArrayLike] | None = (),
     ) -> None:
         if self.ndim < 2:
             raise ValueError(f"A model needs at least 2 modes, got {self.ndim}.")
@@ -54,7 +56,8 @@ class Factored(ABC):
         self.preprocessing = None if idle else preprocessing
         self.unobserved = tuple(np.asarray(mask, bool) for mask in unobserved)
         self.nonnegative = tuple(sorted(map(self._mode, nonnegative)))
-        for array in self._overlays():
+        self.weighting = None if weighting is None else tuple(map(np.asarray, weighting))
+        for array in *self._overlays(), *(self.weighting or ()):
             if array is not None and (
                 array.ndim != self.ndim
                 or any(n not in (1, size) for n, size in zip(array.shape, self.shape))

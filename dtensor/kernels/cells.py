@@ -106,3 +106,14 @@ def standardize(
     if scale is not None:
         values /= spread(np.where(scale > 0, scale, np.inf), block)
     return block._replace(data=values) if isinstance(block, Entries) else values
+
+
+def times(block: Array | Entries, *arrays: Array) -> Array | Entries:
+    """The block times the arrays, in float64 unless it is float32."""
+    values = block.data if isinstance(block, Entries) else block
+    product = reduce(np.multiply, (spread(array, block) for array in arrays))
+    dtype = (
+        np.float32 if values.dtype == np.float32 and product.min(initial=1) > 1e-10 else np.float64
+    )
+    values = np.multiply(values, product.astype(dtype), dtype=dtype)
+    return block._replace(data=values) if isinstance(block, Entries) else values

@@ -53,15 +53,24 @@ def _zero_filled(values: Array, out: Array | None = None) -> Array:
 class GappyBlock(DenseBlock):
     """Contractions see zeros in the gaps. Distances and equations leave the gaps out."""
 
+    weights: Array | None = None
+
     def __init__(self, values: Array, reading: Reading) -> None:
         self._raw = with_nan(values)
         self.squares = _quick_squares(self._raw)
         self.complete = self._raw.dtype.kind != "f" or not math.isnan(self.squares)
         super().__init__(self._raw if self.complete else _zero_filled(self._raw), reading)
+        self.filled = self.values
+        """The values, with zeros in the gaps."""
 
     @cached_property
     def observed(self) -> Array:
         return np.broadcast_to(True, self._raw.shape) if self.complete else self._raw == self._raw
+
+    @property
+    def pattern(self) -> Array:
+        """Each entry's weight in a distance."""
+        return self.observed
 
     def residual(self, form: Form) -> list[Array]:
         if self.complete:
@@ -92,11 +101,42 @@ class GappyBlock(DenseBlock):
             for r, start in enumerate(np.cumsum([0, *range(rank, 1, -1)])):
                 np.multiply(design[r], design[r:], out=products[start : start + rank - r])
             values = unfold(self._convert(self.values[box]), mode)
-            grams += products @ unfold(self.observed[box], mode).T.astype(np.float64)
+            grams += products @ unfold(self.pattern[box], mode).T.astype(np.float64)
             rhs += design @ values.T
             norm += energy(values) if self.reading.measure else 0.0
         self.energy = norm
         return [rhs.T, grams.T]
+
+
+class WeightedBlock(GappyBlock):
+    """Contractions see each value times its weight, and norms each square times it."""
+
+    weights: Array
+
+    def __init__(self, values: Array, weights: Array, reading: Reading) -> None:
+        super().__init__(values, reading)
+        self.weights = weights
+        DenseBlock.__init__(self, self.filled * weights, reading)
+
+    @property
+    def energy(self) -> float:
+        unit = self.reading.scale
+        return float(np.sum((self.values * unit) * (self.filled * unit)))
+
+    @energy.setter
+    def energy(self, unweighted: float | None) -> None:
+        """What the products measure on the way is of no use."""
+
+    @cached_property
+    def pattern(self) -> Array:
+        return self.observed * self.weights
+
+    def residual(self, form: Form) -> list[Array]:
+        difference = np.multiply(self.filled, self.reading.scale, dtype=np.float64) - form.dense()
+        return [np.array(np.sum(difference * difference * self.pattern))]
+
+    def whole(self) -> list[Array]:
+        return [np.multiply(self._raw, self.reading.scale, dtype=np.float64)]
 
 
 def design_matrix(form: Form, mode: int) -> Array:

@@ -21,6 +21,8 @@ class Reading(NamedTuple):
     """Whether to sum the squared norm on the way."""
     gaps: bool = False
     """Whether missing values are expected."""
+    strays: int = 0
+    """If they are not: how many may be listed, and read as zeros, before a pass gives up."""
 
 
 class GapFound(ValueError):

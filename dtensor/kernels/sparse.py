@@ -77,7 +77,7 @@ class Entries(NamedTuple):
 class SparseBlock:
     """Has the methods of `DenseBlock`. If absent entries are missing, those of `GappyBlock`."""
 
-    def __init__(self, entries: Entries, reading: Reading) -> None:
+    def __init__(self, entries: Entries, reading: Reading, weights: Array | None = None) -> None:
         from dtensor.kernels import compiled
 
         self._compiled = compiled
@@ -86,7 +86,11 @@ class SparseBlock:
         self.data = np.ascontiguousarray(entries.data, np.float64)
         if reading.scale != 1:
             self.data = self.data * reading.scale
-        self.energy = energy(self.data) if reading.measure else None
+        self.filled, self.weights = self.data, weights
+        """The values, and the weights that `data` holds them times."""
+        if weights is not None:
+            self.data = self.data * weights
+        self.energy = float(self.data @ self.filled) if reading.measure else None
 
     def project(
         self, factors: Factors, keeps: Sequence[Modes], against: Sequence[Array | None]
@@ -142,6 +146,8 @@ class SparseBlock:
     def residual(self, form: Form) -> list[Array]:
         form = in_double(form)
         model = self.entries.evaluate(form)
+        if self.weights is not None:
+            return [np.array(np.sum(self.weights * np.square(self.filled - model)))]
         distance = energy(self.data - model)
         if not self.entries.absent_missing:
             whole = stable_energy(form)
@@ -154,9 +160,13 @@ class SparseBlock:
         rank = form.rank(mode)
         rhs = np.zeros((self.shape[mode], rank))
         grams = np.zeros((self.shape[mode], rank * (rank + 1) // 2))
+        roots = None if self.weights is None else np.broadcast_to(self.weights**0.5, len(self.data))
         for piece, design in self.entries.designs(form, mode):
-            rows, design = self.coords[mode][piece], np.ascontiguousarray(design, np.float64)
-            self._compiled.add_equations(grams, rhs, rows, self.data[piece], design)
+            rows, data = self.coords[mode][piece], self.filled[piece]
+            if roots is not None:
+                design, data = design * roots[piece, None], data * roots[piece]
+            design = np.ascontiguousarray(design, np.float64)
+            self._compiled.add_equations(grams, rhs, rows, data, design)
         return [rhs, grams]
 
     def _is_mostly_empty(self, factors: Factors, kept: Modes) -> bool:

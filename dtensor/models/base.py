@@ -45,6 +45,9 @@ class Model(Factored):
         Boolean arrays that broadcast against the tensor. Reconstructions are NaN where any is true.
     nonnegative : tuple of int
         The modes whose factors were kept non-negative.
+    weighting : tuple of ndarray, or None
+        Arrays that broadcast against the tensor, and whose product was the fit's `weight`.
+        `None` if the weights were as large as the data, and so were not kept.
     """
 
     def __iter__(self) -> Iterator[Any]:

@@ -88,6 +88,11 @@ class Penalties:
         ridge = self.ridge and self.ridge * scale ** (1 - 1 / order) * scale ** (1 - 1 / order)
         return replace(self, ridge=ridge, l1=tuple(p * scale for p in self.l1))
 
+    def times(self, factor: float) -> "Penalties":
+        """For the loss times `factor`."""
+        ridge = self.ridge and self.ridge * factor
+        return replace(self, ridge=ridge, l1=tuple(p * factor for p in self.l1))
+
     def cost(self, model: Kruskal, prior: Prior | None = None) -> Array:
         weights, factors = model
         each = (self.shrinkage + (prior.on_weights(factors) if prior else 0)) * weights**2

@@ -23,6 +23,7 @@ class Controls:
     progress: bool | None
     callback: Callable[[Any], Any] | None
     checkpoint: Location | None = None
+    weight: Any = None
 
     def __post_init__(self) -> None:
         if self.tol is not None:

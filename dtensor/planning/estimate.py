@@ -17,6 +17,7 @@ from dtensor.formats.units import Preprocessing
 from dtensor.planning import footprint
 from dtensor.run.fitting import Fit
 from dtensor.run.problems import cp_problem, tucker_problem
+from dtensor.run.weighing import Weighing
 from dtensor.solvers import methods
 from dtensor.solvers.outline import Outline
 
@@ -138,7 +139,8 @@ def plan(
     name = fit.method.name
     problem = _with(pose, given.arguments | {"fit": fit})
 
-    tensor, source, controls = fit.tensor, fit.tensor.source, fit.controls
+    weighing = Weighing(fit.weighting, fit.tensor, problem)
+    tensor, source, controls = weighing.absorbed(weighing.data), fit.tensor.source, fit.controls
     scheduler = _scheduler(source, workers, threads, worker_memory)
     remote = scheduler.remote
     sizing.require_chunk(source, tensor.budget, scheduler)

@@ -5,6 +5,7 @@ from typing import Any
 
 from dtensor import options
 from dtensor.blocked import BlockedTensor
+from dtensor.formats.weights import Weighting, weighting
 from dtensor.kernels.reading import GapFound
 from dtensor.run.job import Job
 from dtensor.solvers import methods
@@ -23,10 +24,14 @@ class Fit(Job):
         self.center = self.modes(controls.center, "center")
         self.scale = self.modes(controls.scale, "scale")
         self._needs: set[str] = set()
+        self.weighting = Weighting()
+        if controls.weight is not None:
+            self.weighting = weighting(controls.weight, self.tensor, self.labels)
 
-    def require(self, **needs: Any) -> None:
+    def require(self, tensor: BlockedTensor | None = None, **needs: Any) -> None:
         """Refuse the options, and what is known of the data, that the method does not support."""
-        tensor = self.tensor
+        tensor = tensor or self.tensor
+        needs |= {"weights that are not a product along modes": tensor.is_weighted}
         needs |= {"sparse input": tensor.is_sparse, "gaps": tensor.has_gaps, "scale": self.scale}
         self._needs |= {name for name, value in needs.items() if value}
         if reason := methods.refusal(self.kind, self.method, self._needs):
@@ -61,6 +66,7 @@ class Fit(Job):
             "method": self.method.name,
             "center": self.center,
             "scale": self.scale,
+            "weight": self.weighting.identity(),
             "problem": replace(problem, seed=None) if self.controls.seed is None else problem,
             "settings": self.method if is_dataclass(self.method) else None,
         }

@@ -1,11 +1,13 @@
 """Centring across modes and scaling within them (Bro and Smilde, 2003), without a copy."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor
+from dtensor.blocked.derived import unchanged
 from dtensor.blocked.totals import Tile, totals
 from dtensor.formats.units import Preprocessing, refuse_filling_zeros
 from dtensor.kernels import cells
@@ -23,11 +25,17 @@ class Prepared(NamedTuple):
     """Of the data as it came."""
 
 
-def prepare(tensor: BlockedTensor, center: Modes, scale: Modes) -> Prepared:
+def prepare(
+    tensor: BlockedTensor,
+    center: Modes,
+    scale: Modes,
+    weighted: Callable[[BlockedTensor], BlockedTensor] = unchanged,
+) -> Prepared:
     """The lazy tensor without its mean across `center`, and with slices of `scale` of unit size.
 
     This costs one pass. Scaling costs a second where it shares a mode with centring, or where
     some slice varies far less than its mean. If it meets a gap, both tensors accept gaps.
+    Means and sizes are those of `weighted(tensor)`.
     """
     if not center and not scale:
         return Prepared(tensor, Preprocessing())
@@ -38,11 +46,12 @@ def prepare(tensor: BlockedTensor, center: Modes, scale: Modes) -> Prepared:
         nbytes = 3 * 8 * math.prod(tensor.shape[m] for m in modes)
         tensor.budget.require(nbytes, what, "centre across more modes and scale within fewer")
 
-    keeps = [[grid, scale], [grid], [scale]]
-    (counts, slice_counts, sums, squares), unit = totals(tensor, _moments, keeps)
+    measured = weighted(tensor)
+    keeps: list[list[Modes]] = [[grid, scale], [grid], [scale], [()]]
+    (counts, slice_counts, sums, squares, missing), unit = totals(measured, _moments, keeps)
     if tensor.is_sparse and not tensor.has_gaps:
         slice_counts = np.full(squares.shape, tensor.size / squares.size)
-    elif counts.sum() < tensor.size:
+    elif missing.any():
         tensor.accept_gaps()
 
     offset = spread = None
@@ -55,7 +64,7 @@ def prepare(tensor: BlockedTensor, center: Modes, scale: Modes) -> Prepared:
             if nested:
                 deviations = squares - _explained(sums, counts, scale)
             if not nested or (deviations < _CANCELLED * squares).any():
-                offset, deviations = _about(tensor, offset, counts, grid, scale)
+                offset, deviations = _about(measured, offset, counts, grid, scale)
             deviations = np.where(deviations > _ROUNDING * squares, deviations, 0.0)
         spread = np.sqrt(_means(deviations, slice_counts)) / unit
     preprocessing = Preprocessing(center, scale, offset, spread)
@@ -66,12 +75,19 @@ def _moments(tile: Tile, offset: Array | None = None) -> list[Any]:
     values = tile.values
     if offset is not None:
         values = tile.masked(values - cells.spread(offset * tile.unit, tile.block))
-    return [tile.seen, values, cells.Squares(values)]
+    return [
+        tile.seen,
+        values,
+        cells.Squares(values),
+        np.broadcast_to(0, values.shape) if tile.seen.all() else ~tile.seen,
+    ]
 
 
 def _means(sums: Array, counts: Array) -> Array:
     """Where nothing was observed, the mean of everything."""
-    return np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum() / max(counts.sum(), 1))
+    return np.where(
+        counts > 0, sums / np.where(counts > 0, counts, 1), sums.sum() / (counts.sum() or 1)
+    )
 
 
 def _explained(sums: Array, counts: Array, scale: Modes) -> Array:
@@ -87,4 +103,4 @@ def _about(
     (sums, squares), unit = totals(tensor, _moments, keeps, lambda box: (cells.cut(offset, box),))
     if set(scale) <= set(grid):
         squares = squares - _explained(sums, counts, scale)
-    return offset + sums / np.maximum(counts, 1) / unit, squares
+    return offset + sums / np.where(counts > 0, counts, 1) / unit, squares

@@ -20,6 +20,7 @@ from dtensor.run.interrupts import interruptible
 from dtensor.run.preprocessing import prepare
 from dtensor.run.progress import sweeps_left, watching
 from dtensor.run.reports import report_of
+from dtensor.run.weighing import Weighing
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.driver import Run, Solver, State, iterate, scored
 from dtensor.solvers.tucker.truncation import core_shape
@@ -34,7 +35,8 @@ class Sweeps(Generic[M]):
     """A fit under way. `kind` is the class of its model."""
 
     def __init__(self, fit: Fit, problem: Any, kind: Callable[..., M]) -> None:
-        self.fit, self.problem, self.kind = fit, problem, kind
+        self._weighing = Weighing(fit.weighting, fit.tensor, problem)
+        self.fit, self.problem, self.kind = fit, self._weighing.problem, kind
         self._decisions: list[str] = []
         self._units: Preprocessing | None = None
         self._norm: float | None = None
@@ -75,15 +77,20 @@ class Sweeps(Generic[M]):
 
     def _prepared(self) -> BlockedTensor:
         """The tensor to fit: centred and scaled, and in the precision that will do."""
-        fit, tensor, saved = self.fit, self.fit.tensor, self._saved
+        fit, weighing, saved = self.fit, self._weighing, self._saved
+        tensor = weighing.data
         if fit.center or fit.scale:
             if saved:
                 tensor.has_gaps, self._norm = saved["raw_gaps"], saved.get("norm")
-                tensor, self._units = saved["preprocessing"].apply(tensor), saved["preprocessing"]
+                self._units = saved["preprocessing"]
             else:
-                tensor, self._units, self._norm = prepare(tensor, fit.center, fit.scale)
-            fit.require()
+                self._units, self._norm = prepare(tensor, fit.center, fit.scale, weighing.measured)[
+                    1:
+                ]
+            tensor = self._units.apply(tensor)
             tensor.meter.limit -= 1  # in case of a pass for the error in the data's own units
+        tensor = weighing.absorbed(tensor)
+        fit.require(tensor)
         fit.choose_precision(tensor)
         return tensor
 
@@ -120,6 +127,7 @@ class Sweeps(Generic[M]):
         state = iterate(
             solver, solver.tol, solver.max_sweeps, run, lambda run: self._swept(solver, run)
         )
+        state = self._weighing.sharpened(solver.tensor, state)
         if self._units is not None:
             self.fit.tensor.meter.limit += 1
         model = self._model(solver, state, run, measure=True)
@@ -137,7 +145,7 @@ class Sweeps(Generic[M]):
             self._checkpoint.keep(
                 solver,
                 run,
-                raw_gaps=fit.tensor.has_gaps,
+                raw_gaps=self._weighing.data.has_gaps,
                 preprocessing=self._units,
                 norm=self._norm,
             )
@@ -162,10 +170,11 @@ class Sweeps(Generic[M]):
     def _model(self, solver: Solver, state: State, run: Run, measure: bool) -> M:
         """To `measure` the error in the data's own units may take a pass, if that was scaled."""
         fit, tensor, report = self.fit, solver.tensor, report_of(self.fit, solver, state, run)
+        report = self._weighing.reported(report)
         penalties = getattr(self.problem, "penalties", Penalties())
         model = from_form(
             self.kind,
-            state.form.times(1 / tensor.scale),
+            self._weighing.restored(state.form.times(1 / tensor.scale), solver.orthonormal),
             dtype=fit.tensor.dtype,
             orthonormal=solver.orthonormal,
             signed={*penalties.constraints, *penalties.fixed},
@@ -174,7 +183,8 @@ class Sweeps(Generic[M]):
             report=report,
             labels=fit.labels,
             preprocessing=self._units,
-            unobserved=tensor.gaps.unobserved if tensor.gaps else (),
+            unobserved=(*(tensor.gaps.unobserved if tensor.gaps else ()), *self._weighing.left_out),
+            weighting=fit.weighting.kept(tensor.shape),
             nonnegative=self.problem.nonnegative,
         )
         if self._units is None or not measure:
@@ -185,7 +195,8 @@ class Sweeps(Generic[M]):
                 state.error * math.sqrt(tensor.measure_energy()) / tensor.scale / (norm or 1)
             )
         else:
-            model.error, norm = error_and_norm(model, fit.tensor)
+            model.error, norm = error_and_norm(model, self._weighing.measured(self._weighing.data))
+        norm *= math.sqrt(fit.weighting.peak)
         model.report = replace(report, passes=tensor.meter.passes, error_estimate=None, norm=norm)
         return model
 

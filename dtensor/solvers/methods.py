@@ -37,9 +37,21 @@ class _Plain(NamedTuple):
     supports: Collection[str]
 
 
+_WEIGHTS = "weights that are not a product along modes"
 _TUCKER = {"tucker", "sparse input"}
-_CP = {"cp", "sparse input", "gaps", "init", "nonnegative", "constraints", "ridge", "l1", "fixed"}
-_ANY_TUCKER = _TUCKER | {"gaps", "nonnegative", "max_error", "init", "ridge", "loss"}
+_CP = {
+    "cp",
+    "sparse input",
+    "gaps",
+    "init",
+    "nonnegative",
+    "constraints",
+    "ridge",
+    "l1",
+    "fixed",
+    _WEIGHTS,
+}
+_ANY_TUCKER = _TUCKER | {"gaps", "nonnegative", "max_error", "init", "ridge", "loss", _WEIGHTS}
 METHODS: list[Any] = [
     _Plain("auto", choice.default, _ANY_TUCKER),
     _Plain("hosvd", choice.hosvd, _TUCKER | {"max_error"}),
