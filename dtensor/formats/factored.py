@@ -27,6 +27,7 @@ class Context(TypedDict, total=False):
     unobserved: Sequence[ArrayLike]
     nonnegative: Sequence[int]
     weighting: Sequence[ArrayLike] | None
+    loss: Any
 
 
 class Factored(ABC):
@@ -44,6 +45,7 @@ class Factored(ABC):
         unobserved: Sequence[ArrayLike] = (),
         nonnegative: Sequence[int] = (),
         weighting: Sequence[ArrayLike] | None = (),
+        loss: Any = None,
     ) -> None:
         if self.ndim < 2:
             raise ValueError(f"A model needs at least 2 modes, got {self.ndim}.")
@@ -57,14 +59,15 @@ class Factored(ABC):
         self.unobserved = tuple(np.asarray(mask, bool) for mask in unobserved)
         self.nonnegative = tuple(sorted(map(self._mode, nonnegative)))
         self.weighting = None if weighting is None else tuple(map(np.asarray, weighting))
+        self.loss = loss
         for array in *self._overlays(), *(self.weighting or ()):
             if array is not None and (
                 array.ndim != self.ndim
                 or any(n not in (1, size) for n, size in zip(array.shape, self.shape))
             ):
                 raise ValueError(
-                    f"An offset, scale or mask of shape {array.shape} does not broadcast against "
-                    f"the model's {self.shape}."
+                    f"An offset, scale, mask or weight of shape {array.shape} does not broadcast "
+                    f"against the model's {self.shape}."
                 )
 
     @property
@@ -110,6 +113,10 @@ class Factored(ABC):
         """The tensor's entries per number in the model, offsets and scales included."""
         extra = sum(a.size for a in self._overlays()[:2] if a is not None)
         return math.prod(self.shape) / (self.size + extra)
+
+    def _context(self) -> dict[str, Any]:
+        """The keyword arguments that make another model like this one."""
+        return {name: getattr(self, name) for name in Context.__annotations__}
 
     def _overlays(self) -> list[Any]:
         """The offset and the scale, either of which may be `None`, and then the masks."""

@@ -48,6 +48,8 @@ class Model(Factored):
     weighting : tuple of ndarray, or None
         Arrays that broadcast against the tensor, and whose product was the fit's `weight`.
         `None` if the weights were as large as the data, and so were not kept.
+    loss : Loss or None
+        What the fit minimised. `None` for least squares.
     """
 
     def __iter__(self) -> Iterator[Any]:
