@@ -12,8 +12,9 @@ from dtensor.formats.matching import is_pair, matched_factor, matched_model
 from dtensor.formats.peers import unwrap
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
+from dtensor.objectives import as_loss, is_named
 from dtensor.objectives.constraints import CONSTRAINTS, Constraint, NonNegative
-from dtensor.objectives.losses import LOSSES, Loss, Squared
+from dtensor.objectives.losses import Loss
 from dtensor.objectives.penalties import Penalties
 from dtensor.run.fitting import Fit
 from dtensor.solvers.cp.als import normalized
@@ -91,8 +92,9 @@ def _shrinkage(init: Any) -> float:
 
 
 def _loss(value: Any) -> Loss | None:
-    loss = options.named(value, "loss", LOSSES, Loss)
-    return None if type(loss) is Squared else loss
+    if (loss := as_loss(value)) and is_named(loss):
+        raise ValueError(f"No method supports loss={loss.name!r}.")
+    return loss
 
 
 def _constraints(value: Any, nonnegative: Sequence[int], fit: Fit) -> dict[int, Constraint]:
