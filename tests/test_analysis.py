@@ -213,3 +213,27 @@ def test_plots_of_a_fit(pyplot):
     assert_allclose(found.plot()[0].lines[1].get_ydata(), found.held_out_error)
     with pytest.raises(ValueError, match='method="mwu"'):
         plot.mwu_weights(als)
+
+
+def test_the_match_score_can_leave_modes_out():
+    xr = pytest.importorskip("xarray")
+    rng = np.random.default_rng(0)
+    shared = [rng.normal(size=(n, 2)) for n in (5, 4)]
+    a, b = ([rng.normal(size=(n, 2)), *shared] for n in (7, 9))
+    assert dt.factor_match_score(([1, 1], a), ([1, 1], b), weights=False, skip=0) == pytest.approx(
+        1
+    )
+    sizes = np.sort([np.linalg.norm(f[0], axis=0) for f in (a, b)], axis=0)
+    score = dt.factor_match_score(([1, 1], a), ([1, 1], b), skip=[0])
+    assert score == pytest.approx(np.mean(sizes[0] / sizes[1]))
+
+    def labelled(factors, first):
+        pairs = zip(("sample", "x", "y"), factors, (first, 0, 0))
+        return [xr.DataArray(f, {d: s + np.arange(len(f)), "r": [0, 1]}) for d, f, s in pairs]
+
+    first, second = ([1, 1], labelled(a, 0)), ([1, 1], labelled(b, 100)[::-1])
+    assert dt.factor_match_score(first, second, skip="sample") == pytest.approx(score)
+    with pytest.raises(ValueError, match="different shapes"):
+        dt.factor_match_score(([1, 1], a), ([1, 1], b), skip=1)
+    with pytest.raises(ValueError, match="nothing to compare"):
+        dt.factor_match_score(([1, 1], a), ([1, 1], a), skip=True)

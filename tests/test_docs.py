@@ -27,6 +27,7 @@ NEEDS = {
     "first-fit": ["bokeh"],
     "amino-acids": ["pygenten"],
     "climate": ["iris-sample-data", "netCDF4"],
+    "el-nino": ["netCDF4"],
     "stream": ["iris-sample-data", "netCDF4"],
 }
 SMALL = "shape, chunks = (60, 50, 40), 30"
@@ -98,7 +99,7 @@ def test_the_reference_covers_every_public_name():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_a_notebook_has_no_outputs_and_runs(path):
+def test_a_notebook_has_no_outputs_and_runs(path, request):
     assert not any(cell.get("outputs") for cell in json.loads(path.read_text("utf-8"))["cells"])
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     for needed in ["ipykernel", "matplotlib", "xarray", *NEEDS[path.stem]]:
@@ -108,4 +109,7 @@ def test_a_notebook_has_no_outputs_and_runs(path):
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
             cell.source += f"\n{SMALL}"
+        if "data" in cell.metadata.get("tags", ()):
+            folder = request.getfixturevalue("data") / "climate"
+            cell.source += f"\npath = {str(folder)!r} + '/' + path"
     nbclient.NotebookClient(notebook, timeout=300).execute()

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtensor import options
+from dtensor.analysis import weighted
 from dtensor.blocked import BlockedTensor
 from dtensor.blocked.holdout import Holdout, held_in
 from dtensor.blocked.questions import Output
@@ -14,20 +16,25 @@ from dtensor.formats import misfit, peers
 from dtensor.formats.canonical import unit_columns
 from dtensor.formats.factored import Factored, as_kruskal
 from dtensor.formats.matching import labels_of_model, matched_model
-from dtensor.formats.units import hide
+from dtensor.formats.units import times_rows
 from dtensor.kernels import cells, matching
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.forms import Kruskal, Tucker, in_double
 from dtensor.kernels.products import Array, Box, energy
 from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries, SparseBlock
-from dtensor.run.job import Job
+from dtensor.options import Modes
 
 _LARGEST_CORE = 2**20  # entries; each tile returns one
 
 
 def factor_match_score(
-    first: Any, second: Any, *, weights: bool = True, return_matching: bool = False
+    first: Any,
+    second: Any,
+    *,
+    weights: bool = True,
+    skip: Modes = None,
+    return_matching: bool = False,
 ) -> Any:
     """How alike two CP models are, from 0 to 1, whatever their components' order, scale and signs.
 
@@ -44,6 +51,9 @@ def factor_match_score(
         If both have labels, their modes and rows are matched by them.
     weights : bool
         Whether to include the first term, which compares the components' sizes.
+    skip : modes, optional
+        Numbers or names of modes to leave out of the product, such as that of the samples. They
+        may differ in size and labels. Their sizes still count in the weights.
     return_matching : bool
         Whether to return also the matched components, as two arrays of indices.
 
@@ -56,13 +66,26 @@ def factor_match_score(
     """
     if any(isinstance(getattr(model, "form", None), Tucker) for model in (first, second)):
         raise TypeError("The match score compares CP models; Tucker factors are not unique.")
-    a, b = _standard(first), _standard(matched_model(second, labels_of_model(first), whole=True))
-    if a.shape != b.shape:
+    labels, a = labels_of_model(first), _standard(first)
+    named = labels or labels_of_model(second)
+    skipped = options.modes(skip, "skip", len(a.shape), named.dims if named else None)
+    if len(skipped) == len(a.shape):
+        raise ValueError("skip covers every mode, which leaves nothing to compare.")
+    for mode in skipped:
+        labels = labels and labels.without(mode)
+    b = _standard(matched_model(second, labels, whole=True))
+    sizes = [[n for mode, n in enumerate(m.shape) if mode not in skipped] for m in (a, b)]
+    if sizes[0] != sizes[1] or len(a.shape) != len(b.shape):
         raise ValueError(f"The models have different shapes: {a.shape} and {b.shape}.")
+    a, b = leaving_out(a, skipped), leaving_out(b, skipped)
     scores = matching.scores(a, b, weights)
     pairs = matching.best_pairs(scores)
     score = min(float(scores[pairs].mean()), 1.0)
     return (score, pairs) if return_matching else score
+
+
+def leaving_out(model: Kruskal, modes: Sequence[int]) -> Kruskal:
+    return Kruskal(model.weights, [f for m, f in enumerate(model.factors) if m not in modes])
 
 
 def _standard(model: Any) -> Kruskal:
@@ -72,18 +95,23 @@ def _standard(model: Any) -> Kruskal:
     return Kruskal(np.abs(weights) * np.prod(norms, axis=0), [c.T for c in columns])
 
 
-def score(model: Factored, x: Any) -> float:
+def score(model: Factored, x: Any, weight: Any = None) -> float:
     """See `Model.score`."""
-    tensor = Job.against(model, x).tensor
+    job, weights = weighted.against(model, x, weight)
+    model, tensor = weighted.weighed(model, job.tensor, weights)
     if model.preprocessing is None and not model.unobserved:
         return tensor.measure(model.form)
     return misfit.error_and_norm(model, tensor)[0]
 
 
-def slice_errors(model: Factored, x: Any, modes: Sequence[int], relative: bool) -> list[Any]:
+def slice_errors(
+    model: Factored, x: Any, modes: Sequence[int], relative: bool, weight: Any
+) -> list[Any]:
     """See `Model.slice_errors`."""
-    job = Job.against(model, x)
-    distances, energies, unit = misfit.squared_errors(model, job.tensor, [(m,) for m in modes])
+    job, weights = weighted.against(model, x, weight)
+    model, tensor = weighted.weighed(model, job.tensor, weights)
+    distances, energies, unit = misfit.squared_errors(model, tensor, [(m,) for m in modes])
+    unit /= math.sqrt(weights.peak)
     errors = (
         (misfit.relative(distance, size) if relative else np.sqrt(distance) / unit).ravel()
         for distance, size in zip(distances, energies)
@@ -91,14 +119,14 @@ def slice_errors(model: Factored, x: Any, modes: Sequence[int], relative: bool) 
     return list(map(job.labels.label_rows, errors, modes) if job.labels else errors)
 
 
-def core_consistency(model: Factored, x: Any) -> float:
+def core_consistency(model: Factored, x: Any, weight: Any) -> float:
     """See `CPModel.core_consistency`."""
-    tensor = hide(Job.against(model, x).tensor, model.unobserved)
-    if model.preprocessing is not None:
-        tensor = model.preprocessing.apply(tensor)
+    job, weights = weighted.against(model, x, weight)
+    tensor, roots = weighted.as_fitted(model, job.tensor, weights)
     if model.rank ** (order := len(_varying(model.shape))) > _LARGEST_CORE:
         raise ValueError(f"The core would have {model.rank}^{order} entries: too many.")
-    return float(judge(tensor, [in_double(model.form)]).consistency[0])
+    form: Any = times_rows(in_double(model.form), roots)
+    return float(judge(tensor, [form]).consistency[0])
 
 
 def _varying(shape: Sequence[int]) -> list[int]:
@@ -182,10 +210,10 @@ def _evidence(
         size = energy(fitted) if isinstance(block, Entries) else 0.0
         residual = np.subtract(tile.values, fitted, out=fitted)
         if isinstance(block, Entries):
-            data = residual if block.absent_missing else tile.values
+            data = tile.weighted(residual) if block.absent_missing else tile.values
             kernels = SparseBlock(block._replace(data=data), reading)
         else:
-            kernels = DenseBlock(tile.masked(residual), reading)
+            kernels = DenseBlock(tile.weighted(tile.masked(residual)), reading)
         misses.append(residual[places])
         sums.append([energy(residual), energy(misses[-1]), size])
         cores += kernels.project(inverse, [()], [None])

@@ -1,7 +1,7 @@
 """Plots of models, with matplotlib from the `plot` extra. Each returns its axes."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from dtensor.formats.factored import Factored
 from dtensor.io.extras import require
 from dtensor.kernels.forms import Kruskal
 
-__all__ = ["convergence", "factors", "mwu_weights", "spectra"]
+__all__ = ["convergence", "factors", "mwu_weights", "patterns", "spectra"]
 
 _COLOURS = 10  # in matplotlib's cycle
 _TUCKER_COLUMNS = 4
@@ -42,14 +42,14 @@ def factors(
         raise ValueError(f"Mode {whole[0]} is uncompressed, so it has no factor.")
     if components is None:
         components = _COLOURS if isinstance(model.form, Kruskal) else _TUCKER_COLUMNS
-    wanted = list(components if isinstance(components, Iterable) else range(components))
+    wanted = _chosen(components)
     panels, lines = _panels(len(numbers), axes), {}
     for ax, mode in zip(panels, numbers):
         factor = np.array(model.factors[mode])
         for mask in model.unobserved:
             if mask.size == mask.shape[mode]:
                 factor[mask.ravel()] = np.nan
-        places, ordered = _abscissa(ax, model, mode)
+        places, ordered = _places(ax.xaxis, model, mode)
         order = np.argsort(places, kind="stable")
         style = {"marker": "o" if len(places) <= _FEW else "", "markersize": 4}
         if not ordered:
@@ -64,6 +64,78 @@ def factors(
     panels[0].set_ylabel("loading")
     _legend(panels[-1], handles=list(lines.values()), title="component")
     return panels
+
+
+def patterns(
+    model: Factored,
+    mode: Hashable,
+    components: int | Iterable[int] = 3,
+    *,
+    at: Mapping[Any, Any] | None = None,
+    weight: Any = None,
+    axes: Any = None,
+) -> Any:
+    """A row for each component: its standardized pattern, as a map or a curve, and its series.
+
+    Parameters
+    ----------
+    model : TuckerModel or CPModel
+    mode : int or str
+    components : int or iterable of int
+        How many of the leading ones, or which.
+    at : mapping of dimension name to label, optional
+        Where to cut patterns that have more than two dimensions, such as ``{"depth": 0}``.
+    weight : array, optional
+        As for `Model.patterns`.
+    axes : array of matplotlib Axes, optional
+        Two for each component.
+    """
+    from dtensor.analysis.patterns import labelled
+
+    mode, labels = model._mode(mode), model._labels_or_default()
+    series, maps = labelled(model, mode, True, weight)
+    shares, maps = maps[labels.unused("share")].values, maps.sel(at or {})
+    maps = maps.squeeze([dim for dim in maps.dims[1:] if maps.sizes[dim] == 1])
+    if maps.ndim not in (2, 3):
+        raise ValueError(
+            f"A pattern is drawn over one or two dimensions, and these have {maps.dims[1:]}. "
+            "Choose labels of the others with at={name: label}."
+        )
+    drawn = [r for r in _chosen(components) if r < len(maps)]
+    if not drawn:
+        raise ValueError(f"There is nothing to draw: the mode has {len(maps)} components.")
+    if axes is None:
+        figure = _pyplot().figure(figsize=(10.5, 0.3 + 2.4 * len(drawn)), layout="constrained")
+        axes = figure.subplots(len(drawn), 2, width_ratios=(1.15, 1))
+    panels = _panels(2 * len(drawn), axes).reshape(-1, 2)
+    over, units = [model._mode(dim) for dim in maps.dims[1:]], str(maps.attrs.get("units", ""))
+    for r, (left, right) in zip(drawn, panels):
+        if len(over) == 2:
+            _map(left, model, over, maps.values[r], units)
+        else:
+            _curve(left, model, over[0], maps.values[r], units)
+        _curve(right, model, mode, series.values[:, r], "amplitude")
+        left.set_title(f"component {r}: {100 * shares[r]:.3g}% of the variance", loc="left")
+    return panels
+
+
+def _curve(ax: Any, model: Factored, mode: int, values: Any, label: str) -> None:
+    places, ordered = _places(ax.xaxis, model, mode)
+    order = np.argsort(places, kind="stable")
+    ax.plot(places[order], values[order], "-" if ordered else "o", markersize=4)
+    ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+    ax.set_ylabel(label, **_VERBATIM)
+
+
+def _map(ax: Any, model: Factored, modes: list[int], values: Any, units: str) -> None:
+    """The first mode runs upwards. Grey shows through where nothing was observed."""
+    y, x = _places(ax.yaxis, model, modes[0])[0], _places(ax.xaxis, model, modes[1])[0]
+    rows, columns = np.argsort(y, kind="stable"), np.argsort(x, kind="stable")
+    peak = np.abs(np.nan_to_num(values)).max() or 1.0
+    style = {"cmap": "RdBu_r", "vmin": -peak, "vmax": peak, "rasterized": True}
+    mesh = ax.pcolormesh(x[columns], y[rows], values[np.ix_(rows, columns)], **style)
+    ax.set_facecolor("0.7")
+    ax.figure.colorbar(mesh, ax=ax, pad=0.02).set_label(units, **_VERBATIM)
 
 
 def convergence(*models: Factored, ax: Any = None) -> Any:
@@ -81,7 +153,7 @@ def convergence(*models: Factored, ax: Any = None) -> Any:
         marker = "o" if report.sweeps <= _FEW else ""
         label = f"{report.method} ({report.stop_reason})"
         ax.plot(range(1, report.sweeps + 1), report.history, marker=marker, label=label)
-    _count_along_x(ax, "sweep")
+    _count_along(ax.xaxis, "sweep")
     if max(len(line.get_xdata()) for line in ax.lines) > _MANY:
         ax.set_xscale("log")
     _errors_along_y(ax, "relative error")
@@ -115,7 +187,7 @@ def mwu_weights(model: Factored, ax: Any = None) -> Any:
     )
     ax.margins(0)
     ax.set_ylabel("share of the weight")
-    _count_along_x(ax, "sweep")
+    _count_along(ax.xaxis, "sweep")
     _legend(ax, title="rate", reverse=True)
     return ax
 
@@ -133,7 +205,7 @@ def spectra(model: Factored, ax: Any = None) -> Any:
     (ax,) = _panels(1, ax)
     for mode, values in enumerate(model.spectra()):
         ax.plot(range(1, len(values) + 1), values, marker=".", label=_name(model, mode))
-    _count_along_x(ax, "rank")
+    _count_along(ax.xaxis, "rank")
     _errors_along_y(ax, "singular value")
     for text in ax.legend(frameon=False).get_texts():
         text.set(**_VERBATIM)
@@ -152,9 +224,13 @@ def selection(found: Any) -> Any:
     agreement.set(ylabel="agreement between starts", ylim=(-0.05, 1.05))
     for ax in panels:
         ax.axvline(found.rank, color="0.88", linewidth=8, zorder=0, label="suggested")
-        _count_along_x(ax, "rank")
+        _count_along(ax.xaxis, "rank")
     errors.legend(frameon=False)
     return panels
+
+
+def _chosen(components: int | Iterable[int]) -> list[int]:
+    return list(components if isinstance(components, Iterable) else range(components))
 
 
 def _pyplot() -> Any:
@@ -177,9 +253,9 @@ def _legend(ax: Any, **options: Any) -> None:
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, **options)
 
 
-def _count_along_x(ax: Any, label: str) -> None:
-    ax.set_xlabel(label, **_VERBATIM)
-    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+def _count_along(axis: Any, label: str) -> None:
+    axis.set_label_text(label, **_VERBATIM)
+    axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
 
 
 def _errors_along_y(ax: Any, label: str) -> None:
@@ -198,35 +274,35 @@ def _name(model: Factored, mode: int) -> str:
     return f"mode {mode}" if model.labels is None else str(model.labels.dims[mode])
 
 
-def _abscissa(ax: Any, model: Factored, mode: int) -> tuple[Any, bool]:
-    """Label the x axis. Returns each index's place on it, and whether neighbours are related."""
+def _places(axis: Any, model: Factored, mode: int) -> tuple[Any, bool]:
+    """Label an axis. Returns each index's place on it, and whether neighbours are related."""
     positions, name = np.arange(model.shape[mode]), _name(model, mode)
     index = model.labels.index(mode) if model.labels else None
     if model.labels is None or index is None:
-        _count_along_x(ax, name)
+        _count_along(axis, name)
         return positions, True
     coordinate = model.labels.coords.get(model.labels.dims[mode])
     units = coordinate and coordinate.attrs.get("units")
-    ax.set_xlabel(f"{name} ({units})" if units else name, **_VERBATIM)
+    axis.set_label_text(f"{name} ({units})" if units else name, **_VERBATIM)
     pandas = require("pandas", "files")
     if index.inferred_type == "period":
         index = pandas.PeriodIndex(index).to_timestamp()
     elif index.inferred_type in ("datetime", "date"):
         index = pandas.to_datetime([moment.isoformat()[:19] for moment in index])  # local time
     if index.dtype.kind in "iuf":
-        ax.locator_params(axis="x", integer=index.dtype.kind != "f")
+        axis.get_major_locator().set_params(integer=index.dtype.kind != "f")
         return np.asarray(index), True
     if index.dtype.kind == "M":
         dates = require("matplotlib.dates", "plot")
         locator = dates.AutoDateLocator(minticks=3, maxticks=7)
-        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+        axis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
         return np.asarray(index.tz_localize(None)), True
     if hasattr(index, "calendar"):  # a climate model's dates, which matplotlib does not know
         return np.asarray(index.year + _year_fraction(index)), True
     shown = positions[:: math.ceil(len(positions) / _FEW)]
     names = [str(index[i]) for i in shown]
-    upright = sum(map(len, names)) > 30
-    ax.set_xticks(shown, names, rotation=90 * upright, **_VERBATIM)
+    upright = axis.axis_name == "x" and sum(map(len, names)) > 30
+    axis.set_ticks(shown, names, rotation=90 * upright, **_VERBATIM)
     return positions, False
 
 

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from dtensor.analysis import weighted
 from dtensor.blocked import BlockedTensor, serial_blas
+from dtensor.blocked.derived import unchanged
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey
 from dtensor.formats.factored import Factored
 from dtensor.formats.labels import is_labelled
 from dtensor.formats.matching import in_mode_order, matching_rows
-from dtensor.formats.units import Preprocessing, hide
+from dtensor.formats.units import Preprocessing, hide, rows_of, times_rows
+from dtensor.formats.weights import Weighting
 from dtensor.io import as_array, as_dask, opened
 from dtensor.kernels.forms import Form, Tucker, in_double, take
 from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
@@ -20,30 +23,66 @@ from dtensor.run.job import Job
 from dtensor.run.preprocessing import prepare
 
 
-def transform(model: Factored, new: Any, mode: int) -> Any:
-    """See `Model.transform`."""
-    job = Job(in_mode_order(_with_mode(model, opened(new), mode), model.labels))
-    tensor, labels = job.tensor, job.labels
-    rows = matching_rows(model.labels, labels, mode)
-    needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
-    job.require_slices(needed, mode, "The new data")
-    whole = _design(in_double(model.form), mode, tensor)
-    # The size of the model is set aside, so that Gram matrices stay in range in any units.
-    size = float(np.abs(whole.head).max()) or 1.0
-    whole = type(whole)(whole.head / size, list[Any](whole.factors))
-    form = take(whole, rows)
+class NewSlices:
+    """New data as the fit saw its own, and the model that lacks only their rows of one factor."""
 
-    with serial_blas():
-        tensor = _as_fitted(model, tensor, mode, rows)
-        gram, rhs, unit = _equations(tensor, form, mode)
-        if tensor.is_sparse and not tensor.has_gaps:  # labels that it lacks are slices of zeros
-            gram = _gram(whole, mode)
-        nonnegative = mode in model.nonnegative
-        scores = solve_rows(gram, rhs, np.zeros_like(rhs), nonnegative) / (unit * size)
-    if gram.ndim == 3:
-        scores[~gram.any(axis=(1, 2))] = np.nan
-    scores = scores.astype(np.result_type(model.dtype, tensor.dtype))
-    return scores if labels is None else labels.label_factor(scores, mode)
+    def __init__(self, model: Factored, new: Any, mode: int, weight: Any) -> None:
+        given, weight = opened(new), opened(weight)
+        new = _with_mode(model, given, mode)
+        weighted.check_pairing(model, new, weight, by_label=False)
+        if new is not given and not is_labelled(weight) and np.ndim(weight) >= model.ndim - mode:
+            weight = as_dask(weight)[..., None, *[slice(None)] * (model.ndim - 1 - mode)]
+        job = Job(in_mode_order(new, model.labels))
+        self.model, self.mode, self.labels = model, mode, job.labels
+        self.dtype = np.result_type(model.dtype, job.tensor.dtype)
+        rows = matching_rows(model.labels, job.labels, mode)
+        needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
+        job.require_slices(needed, mode, "The new data")
+        weights = weighted.weights_for_new(model, job, weight, mode, rows)
+        self.peak = weights.peak
+
+        whole = _design(in_double(model.form), mode, job.tensor)
+        self.size = float(np.abs(whole.head).max()) or 1.0
+        """Of the model. It is set aside, so that Gram matrices stay in range in any units."""
+        whole = type(whole)(whole.head / self.size, list[Any](whole.factors))
+        roots = weights.roots() if weighted.must_absorb(weights, job.tensor) else {}
+        with serial_blas():
+            self.tensor = _as_fitted(model, job.tensor, mode, rows, weights, roots)
+        self.row_weights = roots.pop(mode, np.ones(1)).ravel() ** 2
+        """Those that the tensor does not carry."""
+        self.tensor = weighted.absorbed(self.tensor, roots)
+        self.form = times_rows(take(whole, rows), roots)
+        self.lacking = np.zeros(())
+        """The Gram matrix of the labels that a sparse tensor lacks, which are slices of zeros."""
+        if rows and self.tensor.is_sparse and not self.tensor.has_gaps:
+            own = weighted.weights_for_new(model, job, None, mode, {}) if weight is None else None
+            whole = times_rows(whole, own.roots() if own else {})
+            self.lacking = _gram(whole, mode) - _gram(take(whole, rows), mode)
+
+    def solve(self) -> Array:
+        """The best rows, in the model's units."""
+        with serial_blas():
+            gram, rhs, unit = _equations(self.tensor, self.form, self.mode)
+            nonnegative = self.mode in self.model.nonnegative
+            scores = solve_rows(gram + self.lacking, rhs, np.zeros_like(rhs), nonnegative)
+        if gram.ndim == 3:
+            scores[~gram.any(axis=(1, 2))] = np.nan
+        scores[np.broadcast_to(self.row_weights == 0, len(scores))] = np.nan
+        return scores / (unit * self.size)
+
+    def labelled(self, values: Array) -> Any:
+        """A number or a row for each slice."""
+        values = values.astype(self.dtype) if values.ndim == 2 else values
+        if self.labels is None:
+            return values
+        label = self.labels.label_factor if values.ndim == 2 else self.labels.label_rows
+        return label(values, self.mode)
+
+
+def transform(model: Factored, new: Any, mode: int, weight: Any = None) -> Any:
+    """See `Model.transform`."""
+    slices = NewSlices(model, new, mode, weight)
+    return slices.labelled(slices.solve())
 
 
 def _with_mode(model: Factored, new: Any, mode: int) -> Any:
@@ -75,24 +114,24 @@ def _design(form: Form, mode: int, tensor: BlockedTensor) -> Form:
 
 
 def _as_fitted(
-    model: Factored, tensor: BlockedTensor, mode: int, rows: dict[int, Array]
+    model: Factored,
+    tensor: BlockedTensor,
+    mode: int,
+    rows: dict[int, Array],
+    weights: Weighting,
+    roots: dict[int, Array],
 ) -> BlockedTensor:
-    """The new data as the fit saw its own: with the unobserved places hidden, centred, scaled."""
-
-    def matched(array: Any) -> Array:
-        for m, wanted in rows.items():
-            array = array.take(wanted, m) if array.shape[m] > 1 else array
-        return array
-
-    tensor = hide(tensor, [matched(mask) for mask in model.unobserved if mask.shape[mode] == 1])
+    """Weighted but for the `roots`, with the unobserved places hidden, centred and scaled."""
+    masks = [rows_of(mask, rows) for mask in model.unobserved if mask.shape[mode] == 1]
+    tensor = hide(weights.apply(tensor, profiles=not roots), weighted.uncovered(masks, roots))
     units = model.preprocessing or Preprocessing()
     center = () if mode in units.centered else units.centered
     scale = units.scaled if mode in units.scaled else ()
     if units.centered and not center:
-        tensor = Preprocessing(offset=matched(units.offset)).apply(tensor)
-    tensor = prepare(tensor, center, scale).tensor
+        tensor = Preprocessing(offset=rows_of(units.offset, rows)).apply(tensor)
+    tensor = prepare(tensor, center, scale, weights.apply if roots else unchanged).tensor
     if units.scaled and not scale:
-        tensor = Preprocessing(scale=matched(units.scale)).apply(tensor)
+        tensor = Preprocessing(scale=rows_of(units.scale, rows)).apply(tensor)
     return tensor
 
 

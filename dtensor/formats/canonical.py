@@ -53,7 +53,7 @@ def _rotated(form: Tucker) -> Tucker:
         if factor is not None:
             rotation = _left_singular_vectors(unfold(core, mode))
             columns = rotation.T @ factor.T
-            signs = _signs(columns)
+            signs = largest_signs(columns)
             columns *= signs[:, None]
             factors[mode] = columns.T
             core = contract(core, rotation * signs, mode)
@@ -91,7 +91,7 @@ def _standard_cp(form: Kruskal, signed: Collection[int], ordered: bool) -> Krusk
     mantissas, exponents = np.frexp([np.abs(form.weights), *norms])
     weights = np.ldexp(mantissas.prod(axis=0), exponents.sum(axis=0))
 
-    signs = np.array([_signs(c) for c in columns])
+    signs = np.array([largest_signs(c) for c in columns])
     mixed = np.array([np.minimum(c.max(axis=1), -c.min(axis=1)) > _TIE for c in columns])
     fitness = np.where(mixed, 2, signs < 0)
     signs[list(signed)], fitness[list(signed)] = 1, -1
@@ -114,7 +114,7 @@ def unit_columns(factor: Array) -> tuple[Array, Array]:
     return columns, norms * peaks
 
 
-def _signs(rows: Array) -> Array:
+def largest_signs(rows: Array) -> Array:
     """The sign of each row's largest entry, and of the first among equally large ones."""
     sizes = np.abs(rows)
     largest = (sizes >= (1 - _TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)

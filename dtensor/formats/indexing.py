@@ -91,7 +91,7 @@ def _as_index(item: Any) -> Any:
     if array.dtype.kind not in "biu":
         raise IndexError(
             "A model is indexed by integers, slices, ..., None, and integer or boolean arrays, "
-            f"not by {array.dtype.name}. To select by label, use to_xarray().sel()."
+            f"not by {array.dtype.name}. To select by label, use sel()."
         )
     return array
 
@@ -109,7 +109,7 @@ def _in_bounds(rows: Array, mode: int, size: int) -> Array:
     return rows.astype(np.intp) % size
 
 
-def check_memory(nbytes: int) -> None:
+def check_memory(nbytes: int, remedy: str = "Index a smaller part, or use to_dask().") -> None:
     if nbytes <= _SURELY_FITS:
         return
     from dask.utils import format_bytes
@@ -118,7 +118,7 @@ def check_memory(nbytes: int) -> None:
     if nbytes > (limit := memory_limit()):
         raise MemoryError(
             f"The result needs {format_bytes(nbytes)}, and this machine has "
-            f"{format_bytes(limit)}. Index a smaller part, or use to_dask()."
+            f"{format_bytes(limit)}. {remedy}"
         )
 
 

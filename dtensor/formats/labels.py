@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,9 @@ from dtensor.kernels.products import Array
 
 if TYPE_CHECKING:
     import xarray
+
+# A model's values leave the data's range, and netCDF readers would then mask them.
+_RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")
 
 
 class Coordinate(NamedTuple):
@@ -51,15 +54,35 @@ class Labels:
 
     def label_tensor(self, data: Any) -> "xarray.DataArray":
         """`data`, which has the whole tensor's shape, with all the labels."""
-        return self._label(data, self.dims, self.dims, self.name).assign_attrs(self.attrs)
+        attrs = {name: value for name, value in self.attrs.items() if name not in _RANGES}
+        return self._label(data, self.dims, self.dims, self.name).assign_attrs(attrs)
 
     def label_factor(self, factor: Array, mode: int) -> "xarray.DataArray":
         """`factor` with the labels of its mode on its rows."""
-        rows, columns = self.dims[mode], "component"
-        while columns in self.dims or columns in self.coords:
-            columns += "_"
+        rows, columns = self.dims[mode], self.unused("component")
         labelled = self._label(factor, (rows, columns), (rows,), None)
         return labelled.assign_coords({columns: np.arange(factor.shape[1])})
+
+    def label_patterns(self, patterns: Array, mode: int) -> "xarray.DataArray":
+        """An array for each component, with the labels of all other modes, and the data's units."""
+        first, others = self.unused("component"), self.dims[:mode] + self.dims[mode + 1 :]
+        labelled = self._label(patterns, (first, *others), others, self.name)
+        labelled.attrs = {name: value for name, value in self.attrs.items() if name == "units"}
+        return labelled.assign_coords({first: np.arange(len(patterns))})
+
+    def unused(self, name: str) -> str:
+        """`name`, or one like it that no dimension or coordinate has."""
+        while name in self.dims or name in self.coords:
+            name += "_"
+        return name
+
+    def without(self, mode: int) -> "Labels":
+        """With no coordinates along one mode."""
+        dim = self.dims[mode]
+        coords = {name: c for name, c in self.coords.items() if dim not in c.dims}
+        return replace(
+            self, coords=coords, levels={d: n for d, n in self.levels.items() if d != dim}
+        )
 
     def label_rows(self, values: Array, mode: int) -> "xarray.DataArray":
         """`values`, one for each index of a mode, with its labels."""

@@ -1,17 +1,44 @@
 """A factored tensor as a dask array."""
 
+import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
+from dask.utils import parse_bytes
 
 from dtensor.formats.units import restore
+from dtensor.formats.values import Values
+from dtensor.io import as_array
 from dtensor.io.chunking import chunked
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.products import Array
+
+_RESIDUAL_BYTES = 2**25
+
+
+def sliceable(values: Values, chunks: Any) -> da.Array:
+    """The dense tensor, read as if from a file, so that Dask merges a later slice into the read.
+
+    Unlike `reconstruct`, this sends the whole model to each worker.
+    """
+    meta = np.empty((0,) * values.ndim, values.dtype)
+    return da.from_array(values, chunks, name=f"reconstruct-{uuid.uuid4().hex}", meta=meta)
+
+
+def in_modest_chunks(x: Any) -> da.Array:
+    """Data as a dask array whose chunks stay small when they are converted to float64."""
+    array, limit = as_array(x), parse_bytes(dask.config.get("array.chunk-size"))
+    own = getattr(getattr(x, "variable", None), "_data", x)  # xarray's `data` might read
+    if isinstance(own, da.Array) and 8 * math.prod(own.chunksize) <= limit:
+        return chunked(array, own.chunks)
+    limit = min(limit, _RESIDUAL_BYTES) * array.dtype.itemsize // 8
+    with dask.config.set({"array.chunk-size": limit}):
+        return chunked(array)
 
 
 def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da.Array:

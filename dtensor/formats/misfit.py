@@ -10,7 +10,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey, totals
 from dtensor.formats.factored import Factored
-from dtensor.formats.units import Preprocessing, hide, refuse_filling_zeros
+from dtensor.formats.units import Preprocessing, hide, refuse_filling_zeros, times_rows
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form, Kruskal, in_double
@@ -64,11 +64,7 @@ def _times_scale(form: Form, units: Preprocessing) -> Form:
     if units.scale is None:
         return form
     (mode,), peak = units.scaled, units.scale.max() or 1.0
-    small, factors, scale = form.head * peak, list[Any](form.factors), units.scale / peak
-    if factors[mode] is None:
-        return type(form)(small * scale, factors)
-    factors[mode] = factors[mode] * scale.reshape(-1, 1)
-    return type(form)(small, factors)
+    return times_rows(form.times(peak), {mode: units.scale / peak})
 
 
 def _scaled_energies(

@@ -1,6 +1,6 @@
 """Between a model's factored tensor and the data's own units."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dtensor.kernels import cells
+from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
 
 if TYPE_CHECKING:
@@ -72,6 +73,24 @@ def hide(tensor: "BlockedTensor", masks: Sequence[Any]) -> "BlockedTensor":
     hidden = tensor.mapped(cells.hide, lambda box: tuple(cells.cut(mask, box) for mask in masks))
     hidden.accept_gaps()
     return hidden
+
+
+def rows_of(array: Any, rows: Mapping[int, Array]) -> Array:
+    """The part of a broadcasting array that meets the given rows of some modes."""
+    for mode, wanted in rows.items():
+        array = array.take(wanted, mode) if array.shape[mode] > 1 else array
+    return array
+
+
+def times_rows(form: Form, rows: Mapping[int, Array]) -> Form:
+    """The form times broadcasting arrays that each run along one mode."""
+    head, factors = form.head, list[Any](form.factors)
+    for mode, each in rows.items():
+        if factors[mode] is None:
+            head = head * each
+        else:
+            factors[mode] = factors[mode] * each.reshape(-1, 1)
+    return type(form)(head, factors)
 
 
 def restore(values: Any, dtype: DTypeLike, offset: Any, scale: Any, masks: Sequence[Any]) -> Any:

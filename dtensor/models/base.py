@@ -10,10 +10,8 @@ from numpy.typing import DTypeLike
 from dtensor.analysis import plot
 from dtensor.formats import peers
 from dtensor.formats.factored import Factored
-from dtensor.formats.indexing import select
 from dtensor.formats.matching import aligned
-from dtensor.formats.units import restore
-from dtensor.io import as_dask
+from dtensor.formats.values import Values
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
 from dtensor.models.saving import KIND, pack
@@ -23,6 +21,8 @@ from dtensor.options import Location, TensorLike
 if TYPE_CHECKING:
     import dask.array
     import xarray
+
+    from dtensor.analysis.screening import Screening
 
 
 class Model(Factored):
@@ -65,11 +65,38 @@ class Model(Factored):
 
     def __getitem__(self, key: Any) -> Any:
         """Compute only `model.to_numpy()[key]`, for any key that NumPy accepts."""
-        values = select(self.form, key)
-        offset, scale, *masks = (
-            None if a is None else np.broadcast_to(a, self.shape)[key] for a in self._overlays()
+        return self._values()[key]
+
+    def sel(
+        self,
+        indexers: Mapping[Any, Any] | None = None,
+        method: str | None = None,
+        tolerance: Any = None,
+        drop: bool = False,
+        **by_name: Any,
+    ) -> "xarray.DataArray":
+        """Compute only `to_xarray().sel(...)`, by xarray's rules, and return it in memory.
+
+        Examples
+        --------
+        >>> from dtensor import CPModel
+        >>> CPModel([2.0], [[[1.0], [3.0]], [[1.0], [0.5]]]).sel(dim_0=1).values
+        array([6., 3.])
+        """
+        return self._values().chosen(
+            self._labels_or_default(), lambda x: x.sel(indexers, method, tolerance, drop, **by_name)
         )
-        return restore(values, self.dtype, offset, scale, masks)
+
+    def isel(
+        self, indexers: Mapping[Any, Any] | None = None, drop: bool = False, **by_name: Any
+    ) -> "xarray.DataArray":
+        """As `sel`, by position."""
+        return self._values().chosen(
+            self._labels_or_default(), lambda x: x.isel(indexers, drop, **by_name)
+        )
+
+    def _values(self) -> Values:
+        return Values(self.form, self._overlays())
 
     def at(self, places: Any) -> Array:
         """The model's values at scattered places, such as the rows of a test set.
@@ -134,14 +161,24 @@ class Model(Factored):
         """
         from dtensor.formats.lazy import reconstruct
 
-        if isinstance(chunks, Mapping):
-            given = {self._mode(key): size for key, size in chunks.items()}
-            chunks = tuple(given.get(mode, "auto") for mode in range(self.ndim))
-        return reconstruct(self.form, chunks, self._overlays())
+        return reconstruct(self.form, self._chunks(chunks), self._overlays())
 
     def to_xarray(self, chunks: Any = "auto") -> "xarray.DataArray":
-        """`to_dask(chunks)` with the input's dimensions, coordinates, name and attributes."""
-        return self._labels_or_default().label_tensor(self.to_dask(chunks))
+        """The lazy reconstruction with the input's dimensions, coordinates, name and attributes.
+
+        A first selection of single labels and ranges computes only those, and a list the chunks
+        that it meets. `chunks` is as for `to_dask`.
+        """
+        from dtensor.formats.lazy import sliceable
+
+        data = sliceable(self._values(), self._chunks(chunks))
+        return self._labels_or_default().label_tensor(data)
+
+    def _chunks(self, chunks: Any) -> Any:
+        if not isinstance(chunks, Mapping):
+            return chunks
+        given = {self._mode(key): size for key, size in chunks.items()}
+        return tuple(given.get(mode, "auto") for mode in range(self.ndim))
 
     def factor(self, mode: Hashable) -> "xarray.DataArray":
         """One factor, with its mode's coordinates on the rows and "component" on the columns.
@@ -156,31 +193,81 @@ class Model(Factored):
             raise ValueError(f"Mode {mode!r} is uncompressed, so it has no factor.")
         return self._labels_or_default().label_factor(self.factors[n], n)
 
+    def patterns(
+        self, mode: Hashable, *, standardized: bool = False, weight: TensorLike | None = None
+    ) -> "xarray.DataArray":
+        """What each component of one mode looks like over all the others. No data is read.
+
+        For `"time"`, these are the maps that `series` multiplies to give the model, less its
+        offsets. They are in the data's units, and NaN where nothing was observed. A Tucker
+        model's are turned to their principal axes under its weights, which makes them its
+        empirical orthogonal functions. CP and non-negative components stay as they are.
+
+        Parameters
+        ----------
+        mode : int or str
+        standardized : bool
+            Whether each series has a mean square of 1, so that a pattern shows its typical
+            size. By default its norm is 1, as for a factor.
+        weight : array, optional
+            Instead of the fit's weights.
+
+        Returns
+        -------
+        DataArray
+            Over "component" and the other modes. The coordinate "share" is each component's share
+            of the weighted variance of the observed, centred and scaled data. For Tucker the
+            shares add up to `explained_variance`; CP components overlap, so theirs need not.
+
+        Examples
+        --------
+        >>> from dtensor import TuckerModel
+        >>> model = TuckerModel([[3.0, 0.0], [0.0, 1.0]], [np.eye(2), None])
+        >>> model.patterns(0).share.values.round(9)
+        array([0.9, 0.1])
+        """
+        from dtensor.analysis.patterns import labelled
+
+        return labelled(self, self._mode(mode), standardized, weight)[1]
+
+    def series(
+        self, mode: Hashable, *, standardized: bool = False, weight: TensorLike | None = None
+    ) -> "xarray.DataArray":
+        """How much of each of the `patterns` every slice holds. The arguments are the same."""
+        from dtensor.analysis.patterns import labelled
+
+        return labelled(self, self._mode(mode), standardized, weight)[0]
+
     def residual(self, x: TensorLike) -> "dask.array.Array":
-        """`x` minus the model, as a lazy array with the chunks of `x`. Nothing is read yet.
+        """`x` minus the model, as a lazy array with chunks like those of `x`. Nothing is read yet.
 
         Parameters
         ----------
         x : array or path
             Any input that a fit accepts, with the model's shape.
         """
-        data = as_dask(aligned(x, self.labels))
+        from dtensor.formats.lazy import in_modest_chunks
+
+        data = in_modest_chunks(aligned(x, self.labels))
         self._check_shape(data.shape)
         return data - self.to_dask(data.chunks)
 
-    def score(self, x: TensorLike) -> float:
+    def score(self, x: TensorLike, *, weight: TensorLike | None = None) -> float:
         """The relative error ‖x - model‖ / ‖x‖, in the data's own units, from one pass over `x`.
 
-        Entries that are missing in `x`, or NaN in the model, are left out.
+        Entries that are missing in `x`, or NaN in the model, are left out. The norms are
+        weighted as in the fit.
 
         Parameters
         ----------
         x : array or path
             Any input that a fit accepts, with the model's shape.
+        weight : array, optional
+            Instead of the fit's weights, and as `dtensor.tucker` takes them. 1 means none.
         """
         from dtensor.analysis.diagnostics import score
 
-        return score(self, x)
+        return score(self, x, weight)
 
     def save(
         self,
@@ -206,12 +293,14 @@ class Model(Factored):
 
         bundle.write(bundle.Folder(path, storage_options), KIND, *pack(self), overwrite=overwrite)
 
-    def transform(self, new: TensorLike, mode: Hashable = 0) -> Any:
+    def transform(
+        self, new: TensorLike, mode: Hashable = 0, *, weight: TensorLike | None = None
+    ) -> Any:
         """The rows of one factor that best fit new slices, from one pass over them.
 
         Gaps and the model's unobserved places are left out, a non-negative mode stays so, and
-        the model's centring and scaling are applied. Offsets and scales that belong to single
-        slices of `mode` are measured on the new ones, which costs a further pass.
+        the model's weights, centring and scaling are applied. Offsets and scales that belong to
+        single slices of `mode` are measured on the new ones, which costs a further pass.
 
         Parameters
         ----------
@@ -219,6 +308,8 @@ class Model(Factored):
             Any input that a fit accepts, with the model's size in every other mode; or one
             slice. A `DataArray` is matched by names and labels, and may lack some labels.
         mode : int or str
+        weight : array, optional
+            For `new`, instead of the fit's. It is needed if those differed from slice to slice.
 
         Returns
         -------
@@ -235,9 +326,43 @@ class Model(Factored):
         """
         from dtensor.analysis.transform import transform
 
-        return transform(self, new, self._mode(mode))
+        return transform(self, new, self._mode(mode), weight)
 
-    def slice_errors(self, x: TensorLike, mode: Hashable = None, *, relative: bool = True) -> Any:
+    def screen(
+        self, new: TensorLike, mode: Hashable = 0, *, weight: TensorLike | None = None
+    ) -> "Screening":
+        """How well new slices suit the model, from two passes. It is called like `transform`.
+
+        Returns
+        -------
+        scores
+            The rows that `transform` gives.
+        residual
+            Q, each slice's weighted sum of squared residuals, after any centring and scaling. It
+            is large for a slice that holds something the model lacks.
+        leverage
+            s (AᵀA)⁻¹ sᵀ for scores s and the fitted factor A. It is large for a slice with
+            unusual amounts of the model's components. The fitted slices' add up to the rank.
+
+        Examples
+        --------
+        >>> from dtensor import CPModel
+        >>> model = CPModel([1.0], [[[1.0], [1.0]], [[1.0], [0.0]]])
+        >>> [part.round(9).tolist() for part in model.screen([[4.0, 3.0]], mode=0)]
+        [[[4.0]], [9.0], [8.0]]
+        """
+        from dtensor.analysis.screening import screen
+
+        return screen(self, new, self._mode(mode), weight)
+
+    def slice_errors(
+        self,
+        x: TensorLike,
+        mode: Hashable = None,
+        *,
+        relative: bool = True,
+        weight: TensorLike | None = None,
+    ) -> Any:
         """The error of each slice of `x`, from one pass. Outliers stand out in it.
 
         Parameters
@@ -248,6 +373,8 @@ class Model(Factored):
             By default, a list with the errors along every mode.
         relative : bool
             Whether to divide the norm of each slice's residual by the slice's own.
+        weight : array, optional
+            As for `score`.
 
         Returns
         -------
@@ -257,7 +384,7 @@ class Model(Factored):
         from dtensor.analysis.diagnostics import slice_errors
 
         modes = range(self.ndim) if mode is None else [self._mode(mode)]
-        errors = slice_errors(self, x, modes, relative)
+        errors = slice_errors(self, x, modes, relative, weight)
         return errors if mode is None else errors[0]
 
     def plot(self, **options: Any) -> Any:

@@ -47,7 +47,7 @@ class CPModel(Model):
         """The number of components."""
         return len(self.weights)
 
-    def core_consistency(self, x: TensorLike) -> float:
+    def core_consistency(self, x: TensorLike, *, weight: TensorLike | None = None) -> float:
         """CORCONDIA (Bro and Kiers, 2003) in percent, from one pass over `x`.
 
         It is 100 (1 - ‖G - I‖² / rank), where G is the least-squares Tucker core for these
@@ -59,7 +59,9 @@ class CPModel(Model):
         ----------
         x : array or path
             Any input that a fit accepts, with the model's shape.
+        weight : array, optional
+            As for `score`.
         """
         from dtensor.analysis.diagnostics import core_consistency
 
-        return core_consistency(self, x)
+        return core_consistency(self, x, weight)

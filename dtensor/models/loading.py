@@ -57,6 +57,7 @@ def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerMo
         modes = tuple(units["centered"]), tuple(units["scaled"])
         units = Preprocessing(*modes, arrays.get("offset"), arrays.get("scale"))
     masks = [arrays[f"unobserved_{n}"] for n in range(fields.get("unobserved", 0))]
+    count = fields.get("weighting", 0)
     return model(
         arrays[first],
         factors,
@@ -66,4 +67,5 @@ def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerMo
         preprocessing=units,
         unobserved=masks,
         nonnegative=fields.get("nonnegative", ()),
+        weighting=None if count is None else [arrays[f"weighting_{n}"] for n in range(count)],
     )

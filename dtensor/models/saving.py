@@ -16,6 +16,7 @@ def pack(model: Factored) -> tuple[dict[str, Array], dict[str, Any]]:
     arrays = {first: model.form.head}
     arrays |= {f"factor_{n}": f for n, f in enumerate(model.factors) if f is not None}
     arrays |= {f"unobserved_{n}": mask for n, mask in enumerate(model.unobserved)}
+    arrays |= {f"weighting_{n}": w for n, w in enumerate(model.weighting or ())}
     report = labels = preprocessing = None
     if (units := model.preprocessing) is not None:
         preprocessing = {"centered": list(units.centered), "scaled": list(units.scaled)}
@@ -42,5 +43,6 @@ def pack(model: Factored) -> tuple[dict[str, Array], dict[str, Any]]:
         "preprocessing": preprocessing,
         "unobserved": len(model.unobserved),
         "nonnegative": list(model.nonnegative),
+        "weighting": None if model.weighting is None else len(model.weighting),
     }
     return arrays, encode(metadata, arrays)

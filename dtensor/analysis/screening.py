@@ -1,0 +1,50 @@
+"""Judging new slices against a model: are they of its kind, and within its range?"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtensor.analysis.transform import NewSlices
+from dtensor.formats import misfit
+from dtensor.formats.factored import Factored
+from dtensor.kernels.products import Array, unfold
+from dtensor.kernels.rows import times
+
+
+class Screening(NamedTuple):
+    """See `Model.screen`."""
+
+    scores: Any
+    residual: Any
+    leverage: Any
+
+
+def screen(model: Factored, new: Any, mode: int, weight: Any) -> Screening:
+    slices = NewSlices(model, new, mode, weight)
+    scores = slices.solve()
+    found = scores, _residuals(slices, scores), _leverages(model, mode, scores)
+    return Screening(*map(slices.labelled, found))
+
+
+def _residuals(slices: NewSlices, scores: Array) -> Array:
+    """From the differences themselves: the normal equations would lose a small one's digits."""
+    rows, factors = np.nan_to_num(scores) * slices.size, list[Any](slices.form.factors)
+    factors[slices.mode] = rows
+    kind: Any = type(slices.model)
+    fitted = kind(slices.form.head, factors)
+    (distances,), _, unit = misfit.squared_errors(fitted, slices.tensor, [(slices.mode,)])
+    squares = distances.ravel() / unit / unit
+    if slices.lacking.any():
+        squares += np.vecdot(rows, times(rows, slices.lacking))
+    return np.where(np.isnan(scores[:, 0]), np.nan, squares * slices.peak * slices.row_weights)
+
+
+def _leverages(model: Factored, mode: int, scores: Array) -> Array:
+    factor = model.factors[mode]
+    factor = np.asarray(unfold(model.form.head, mode) if factor is None else factor, np.float64)
+    for mask in model.unobserved:
+        if mask.size == mask.shape[mode] > 1:
+            factor = factor * ~mask.reshape(-1, 1)
+    triangle = np.asarray(np.linalg.qr(factor, mode="r"))
+    whitened = scores @ np.linalg.pinv(triangle, rtol=10 * np.finfo(model.dtype).eps)
+    return np.vecdot(whitened, whitened)
