@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from dtensor.online import OnlineTucker as OnlineTucker
     from dtensor.planning import Plan as Plan
     from dtensor.planning import plan as plan
+    from dtensor.resampling import Bootstrap as Bootstrap
+    from dtensor.resampling import SplitHalf as SplitHalf
+    from dtensor.resampling import bootstrap as bootstrap
+    from dtensor.resampling import split_half as split_half
     from dtensor.run.cautions import ConvergenceWarning as ConvergenceWarning
     from dtensor.run.cautions import DegeneracyWarning as DegeneracyWarning
     from dtensor.run.cautions import OverfitWarning as OverfitWarning
@@ -56,6 +60,7 @@ _NAMES = {
         "UnobservedWarning",
     ],
     "run.interrupts": ["Interrupted"],
+    "resampling": ["Bootstrap", "SplitHalf", "bootstrap", "split_half"],
     "selection": ["RankSelection", "select_rank"],
     "solvers.cp.mwu": ["MWU"],
     "solvers.cp.sketched": ["SketchedALS"],
