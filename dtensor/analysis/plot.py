@@ -1,7 +1,7 @@
 """Plots of models, with matplotlib from the `plot` extra. Each returns its axes."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,7 @@ def factors(
     wanted = _chosen(components)
     panels, lines = _panels(len(numbers), axes), {}
     for ax, mode in zip(panels, numbers):
-        factor = np.array(model.factors[mode])
-        for mask in model.unobserved:
-            if mask.size == mask.shape[mode]:
-                factor[mask.ravel()] = np.nan
+        factor = model._observed_factor(mode)
         places, ordered = _places(ax.xaxis, model, mode)
         order = np.argsort(places, kind="stable")
         style = {"marker": "o" if len(places) <= _FEW else "", "markersize": 4}
@@ -226,6 +223,31 @@ def selection(found: Any) -> Any:
         ax.axvline(found.rank, color="0.88", linewidth=8, zorder=0, label="suggested")
         _count_along(ax.xaxis, "rank")
     errors.legend(frameon=False)
+    return panels
+
+
+def intervals(model: Factored, limits: Mapping[int, tuple[Any, Any]]) -> Any:
+    """Some factors, each with bands or bars between its lower and upper limits."""
+    panels = factors(model, list(limits))
+    for ax, (mode, pair) in zip(panels, limits.items()):
+        places, ordered = _places(ax.xaxis, model, mode)
+        order = np.argsort(places, kind="stable")
+        low, high = (np.asarray(limit)[order] for limit in pair)
+        for r, line in enumerate(ax.lines[: min(low.shape[1], _COLOURS)]):
+            band = line.get_xdata(), low[:, r], high[:, r]
+            if ordered:
+                ax.fill_between(*band, color=line.get_color(), alpha=0.3, linewidth=0)
+            else:
+                ax.vlines(*band, color=line.get_color(), linewidth=1)
+    return panels
+
+
+def halves(models: Sequence[Factored], mode: int) -> Any:
+    """The factors of all modes but one, for each of several models with aligned components."""
+    modes = [m for m in range(models[0].ndim) if m != mode]
+    panels = None
+    for model in models:
+        panels = factors(model, modes, axes=panels)
     return panels
 
 

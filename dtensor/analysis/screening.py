@@ -40,11 +40,8 @@ def _residuals(slices: NewSlices, scores: Array) -> Array:
 
 
 def _leverages(model: Factored, mode: int, scores: Array) -> Array:
-    factor = model.factors[mode]
-    factor = np.asarray(unfold(model.form.head, mode) if factor is None else factor, np.float64)
-    for mask in model.unobserved:
-        if mask.size == mask.shape[mode] > 1:
-            factor = factor * ~mask.reshape(-1, 1)
-    triangle = np.asarray(np.linalg.qr(factor, mode="r"))
+    whole = model.factors[mode] is None
+    factor = unfold(model.form.head, mode) if whole else np.nan_to_num(model._observed_factor(mode))
+    triangle = np.asarray(np.linalg.qr(factor.astype(np.float64), mode="r"))
     whitened = scores @ np.linalg.pinv(triangle, rtol=10 * np.finfo(model.dtype).eps)
     return np.vecdot(whitened, whitened)

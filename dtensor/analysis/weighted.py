@@ -29,11 +29,13 @@ def kept_weights(model: Factored) -> tuple[Array, ...]:
     return model.weighting
 
 
-def against(model: Factored, x: Any, weight: Any) -> tuple[Job, Weighting]:
+def against(model: Factored, x: Any, weight: Any, memory: Any = None) -> tuple[Job, Weighting]:
     """For data of the model's shape."""
     x, weight = opened(x), opened(weight)
     check_pairing(model, x, weight)
     job = Job.against(model, x)
+    if memory is not None:
+        job.tensor = Job(job.tensor.source.array, memory=memory).tensor
     return job, weights_for(model, job, weight)
 
 

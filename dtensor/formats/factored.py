@@ -123,6 +123,14 @@ class Factored(ABC):
         units = self.preprocessing or Preprocessing()
         return [units.offset, units.scale, *self.unobserved]
 
+    def _observed_factor(self, mode: int) -> Array:
+        """A copy, with NaN in the rows of slices that were never observed."""
+        factor = np.array(self.factors[mode])
+        for mask in self.unobserved:
+            if mask.size == mask.shape[mode] > 1:
+                factor[mask.ravel()] = np.nan
+        return factor
+
     def _labels_or_default(self) -> Labels:
         return self.labels or Labels(tuple(f"dim_{mode}" for mode in range(self.ndim)))
 

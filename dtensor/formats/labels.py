@@ -84,6 +84,16 @@ class Labels:
             self, coords=coords, levels={d: n for d, n in self.levels.items() if d != dim}
         )
 
+    def taking(self, mode: int, rows: Array) -> "Labels":
+        """Those of some rows of one mode."""
+        dim = self.dims[mode]
+        cut = {
+            name: c._replace(values=c.values.take(rows, c.dims.index(dim)))
+            for name, c in self.coords.items()
+            if dim in c.dims
+        }
+        return replace(self, coords={**self.coords, **cut})
+
     def label_rows(self, values: Array, mode: int) -> "xarray.DataArray":
         """`values`, one for each index of a mode, with its labels."""
         return self._label(values, (self.dims[mode],), (self.dims[mode],), None)

@@ -1,0 +1,71 @@
+"""Fits to some of a tensor's slices, and the pairing of their components."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from dtensor.analysis.diagnostics import factor_match_score
+from dtensor.analysis.weighted import parts
+from dtensor.api import cp
+from dtensor.formats.canonical import unit_columns
+from dtensor.formats.units import Preprocessing
+from dtensor.formats.weights import Weighting
+from dtensor.io import as_dask
+from dtensor.kernels.gaps import with_nan
+from dtensor.kernels.products import Array
+from dtensor.models import CPModel
+from dtensor.run.job import Job
+
+
+class Subsets:
+    """A job's data, read once and kept if there is room, to be cut along `mode`."""
+
+    def __init__(self, job: Job, mode: int, weights: Weighting) -> None:
+        source, self.labels, self.mode, self.weights = job.tensor.source, job.labels, mode, weights
+        self.is_copy = not source.local and source.nbytes <= job.tensor.budget.room
+        self.array = source.array if source.local else as_dask(source.array)
+        if self.is_copy:
+            self.array = self.array.compute()
+        if isinstance(self.array, np.ndarray):
+            self.array = with_nan(self.array)
+
+    def fit(
+        self, rows: Array, rank: int, units: Preprocessing | None = None, **options: Any
+    ) -> CPModel:
+        """To those slices, in the given `units`."""
+
+        def cut(array: Any) -> Any:
+            return (
+                array
+                if array.shape[self.mode] == 1
+                else array[(slice(None),) * self.mode + (rows,)]
+            )
+
+        x = cut(self.array)
+        if units is not None and units.offset is not None:
+            x = x - cut(units.offset)
+        if units is not None and units.scale is not None:
+            x = x / cut(np.where(units.scale > 0, units.scale, np.inf))
+        if self.labels is not None:
+            x = self.labels.taking(self.mode, rows).label_tensor(x)
+        weight = reduce(np.multiply, map(cut, parts(self.weights)), self.weights.peak)
+        return cp(x, rank, weight=weight if np.ndim(weight) or weight != 1 else None, **options)
+
+
+def aligned_with(reference: CPModel, model: CPModel, mode: int) -> tuple[CPModel, Array]:
+    """`model` in the order and signs of `reference`, judged by all modes but `mode`.
+
+    Also each component's congruence: the product of its columns' cosines in those modes.
+    """
+    _, (_, order) = factor_match_score(
+        reference.form, model.form, weights=False, skip=mode, return_matching=True
+    )
+    factors, congruence = [f[:, order] for f in model.factors], np.ones(len(order))
+    for other in (m for m in range(model.ndim) if m != mode):
+        ours, theirs = (unit_columns(f)[0] for f in (reference.factors[other], factors[other]))
+        cosines = np.vecdot(ours, theirs)
+        for flipped in other, mode:
+            factors[flipped] *= np.where(cosines < 0, -1, 1).astype(model.dtype)
+        congruence *= np.abs(cosines).clip(max=1)
+    return CPModel(model.weights[order], factors, **model._context()), congruence
