@@ -12,7 +12,7 @@ from dtensor.formats.weights import Weighting, weighting
 from dtensor.kernels.products import Array
 from dtensor.models import CPModel
 from dtensor.options import Seed, TensorLike
-from dtensor.resampling.subsets import Subsets, aligned_with
+from dtensor.resampling.subsets import Subsets, aligned_with, check_options
 from dtensor.run.job import Job
 
 
@@ -85,6 +85,7 @@ def split_half(
     >>> split_half(x, 3, mode=0, splits=1).score > 0.99
     True
     """
+    check_options(fitting, ["init"], "split_half")
     rank, splits = options.integer(rank, "rank"), options.integer(splits, "splits")
     rng, job = np.random.default_rng(options.seed(seed)), Job(x, "split_half", memory)
     (mode,) = job.modes([mode], "mode")

@@ -18,11 +18,11 @@ from dtensor.kernels.products import Array
 from dtensor.models import CPModel
 from dtensor.options import Seed, TensorLike
 from dtensor.resampling.shared import shared_fits
-from dtensor.resampling.subsets import Subsets, aligned_with
+from dtensor.resampling.subsets import Subsets, aligned_with, check_options
 from dtensor.run.cautions import OverfitWarning, UnobservedWarning
 from dtensor.run.progress import interactive
 
-_FROM_THE_MODEL = ("center", "scale", "init", "starts", "checkpoint")
+_FROM_THE_MODEL = ("center", "scale", "init", "starts")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,8 +137,7 @@ def bootstrap(
             f"bootstrap takes a CPModel, not a {type(model).__name__}. Tucker factors can be "
             "rotated freely, so their entries have no intervals."
         )
-    if given := [name for name in _FROM_THE_MODEL if name in fitting]:
-        raise TypeError(f"bootstrap takes no {given[0]}: replicates start from the model as it is.")
+    check_options(fitting, _FROM_THE_MODEL, "bootstrap")
     mode, n = model._mode(mode), options.integer(n, "n", 2)
     if (count := model.shape[mode]) < 3:
         raise ValueError(f"Resampling needs at least 3 slices, and this mode has {count}.")

@@ -33,6 +33,7 @@ from dtensor.solvers.target import Target
 
 _COPIES = 30  # of its factors, that a step holds for each replicate
 _MOST_NEWTON_STEPS, _MOST_SWEEPS = 100, 1000
+_FEW = 0.05  # of the replicates; so few that stop early hardly move an interval
 _LEFT = 1e-3  # of the noise's variance: a replicate moves by about that variance per parameter
 
 
@@ -143,6 +144,7 @@ def _descend(drawn: _Drawn, starts: Kruskal, penalties: Penalties) -> Kruskal:
             break
     else:
         ends |= zip(numbers, unstacked(walk.form))
+    if len(numbers) > _FEW * count:
         warnings.warn(
             f"{len(numbers)} of {count} replicates did not converge, so the intervals may be too "
             "narrow. Some components are poorly determined; try a lower rank.",

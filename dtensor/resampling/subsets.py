@@ -1,5 +1,7 @@
 """Fits to some of a tensor's slices, and the pairing of their components."""
 
+import inspect
+from collections.abc import Collection
 from functools import reduce
 from typing import Any
 
@@ -23,9 +25,11 @@ class Subsets:
 
     def __init__(self, job: Job, mode: int, weights: Weighting) -> None:
         source, self.labels, self.mode, self.weights = job.tensor.source, job.labels, mode, weights
-        self.is_copy = not source.local and source.nbytes <= job.tensor.budget.room
+        fetched = not source.local and source.nbytes <= job.tensor.budget.room
+        self.is_copy = fetched or (source.local and job.tensor.is_small)
+        """Whether further reads count as none, as for a fit that keeps a small tensor."""
         self.array = source.array if source.local else as_dask(source.array)
-        if self.is_copy:
+        if fetched:
             self.array = self.array.compute()
         if isinstance(self.array, np.ndarray):
             self.array = with_nan(self.array)
@@ -51,6 +55,16 @@ class Subsets:
             x = self.labels.taking(self.mode, rows).label_tensor(x)
         weight = reduce(np.multiply, map(cut, parts(self.weights)), self.weights.peak)
         return cp(x, rank, weight=weight if np.ndim(weight) or weight != 1 else None, **options)
+
+
+def check_options(given: Collection[str], refused: Collection[str], call: str) -> None:
+    """Before any read: those that are handed on must be options of `cp` that suit many fits."""
+    allowed = {*inspect.signature(cp).parameters} - {"x", "rank", "checkpoint", *refused}
+    for name in given:
+        if name not in allowed:
+            raise TypeError(
+                f"{call} takes no {name}. It hands on to cp: {', '.join(sorted(allowed))}."
+            )
 
 
 def aligned_with(reference: CPModel, model: CPModel, mode: int) -> tuple[CPModel, Array]:
