@@ -204,6 +204,7 @@ def _evidence(
     places = held_in(block, held)
     sums, misses, cores = [], [], []
     kernels: DenseBlock | SparseBlock
+    roots = None if tile.kernels.weights is None else np.sqrt(tile.kernels.weights)
     for model, inverse in zip(models, inverses):
         model = model.times(tile.unit)
         fitted = cells.evaluate(model, block)
@@ -214,10 +215,12 @@ def _evidence(
             kernels = SparseBlock(block._replace(data=data), reading)
         else:
             kernels = DenseBlock(tile.weighted(tile.masked(residual)), reading)
+        residual = residual if roots is None else residual * roots
         misses.append(residual[places])
         sums.append([energy(residual), energy(misses[-1]), size])
         cores += kernels.project(inverse, [()], [None])
     # Noise enters the difference of two losses through its product with that of the predictions.
     variances = [[4 * energy((a - b) * b) for b in misses] for a in misses]
-    sizes = [energy(tile.values), energy(tile.values[places]), tile.seen[places].sum()]
+    values = tile.values if roots is None else tile.values * roots
+    sizes = [energy(values), energy(values[places]), tile.seen[places].sum()]
     return [np.array(sizes), np.array(sums).T, np.array(variances), *cores]

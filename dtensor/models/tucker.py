@@ -70,8 +70,9 @@ class TuckerModel(Model):
     def truncate(self, rank: Rank | None = None, *, max_error: float | None = None) -> Self:
         """A smaller model, from this one's core alone. No data is read.
 
-        Its `error` is exact if this model is the projection of complete, unscaled data, as the
-        default method's is. Otherwise it is `None`.
+        Land and weights count as they did in the fit. Its `error` is exact if this model is the
+        projection of complete, unscaled data, as the default method's is. Otherwise it is `None`,
+        and `report.error_estimate` stands in.
 
         Parameters
         ----------
@@ -95,12 +96,13 @@ class TuckerModel(Model):
         """The model of `x` that has these factors and the least-squares core.
 
         It costs one pass, and another for the error if the fit is nearly exact, centred
-        or scaled. The model's own centring and scaling are applied to `x`.
+        or scaled. Gaps cost a pass for each step of an iteration. The model's own weights,
+        centring and scaling are applied to `x`.
 
         Parameters
         ----------
         x : array or path
-            Any input that a fit accepts, with the model's shape and no missing values.
+            Any input that a fit accepts, with the model's shape.
         nonnegative : bool
             Whether the core must be non-negative.
 

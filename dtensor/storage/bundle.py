@@ -179,7 +179,8 @@ def _checked_manifest(folder: Folder, kind: str) -> dict[str, Any]:
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise DamagedError(folder, "its metadata does not match its checksum")
     if manifest["kind"] != kind:
-        hint = " Open it with OnlineTucker.load." if manifest["kind"] == "stream" else ""
+        stream = manifest["kind"] == "stream"
+        hint = " Open it with OnlineTucker.load or OnlineCP.load." if stream else ""
         raise ValueError(f"{folder} is a dtensor {manifest['kind']}, not a {kind}.{hint}")
     return manifest
 
