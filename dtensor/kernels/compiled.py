@@ -26,15 +26,17 @@ class _Cache(FunctionCache):
             super().save_overload(*arguments)
 
 
-def _compile(function: Any) -> Any:
-    compiled: Any = njit(nogil=True, fastmath={"contract", "reassoc"})(function)
+def jit(function: Any, exact: bool = False) -> Any:
+    """Unless `exact`, sums may be reordered, and division by zero is not checked."""
+    fast = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+    compiled: Any = njit(nogil=True, **({} if exact else fast))(function)
     # No folder may be writable. A shared one such as /tmp will not do: the cache holds code.
     with suppress(RuntimeError):
         compiled._cache = _Cache(function)
     return compiled
 
 
-@_compile
+@jit
 def add_products(
     out: Array, rows: Array, data: Array, indices: tuple[Array, ...], factors: tuple[Array, ...]
 ) -> None:
@@ -58,7 +60,21 @@ def add_products(
             out[row, r] += product[r]
 
 
-@_compile
+@jit
+def sum_products(out: Array, indices: tuple[Array, ...], factors: tuple[Array, ...]) -> None:
+    """A CP model at some places: out[e] = the sum of the elementwise product of the rows."""
+    rank, last = factors[0].shape[1], len(factors) - 1
+    for e in range(len(out)):
+        total = 0.0
+        for r in range(rank):
+            product = factors[last][np.uint64(indices[last][e]), r]
+            for m in range(last):
+                product *= factors[m][np.uint64(indices[m][e]), r]
+            total += product
+        out[e] = total
+
+
+@jit
 def group(rows: Array, count: int) -> tuple[Array, Array]:
     """A stable counting sort: the order of the entries, and where each row begins and ends."""
     bounds = np.zeros(count + 2, np.int64)
@@ -72,7 +88,7 @@ def group(rows: Array, count: int) -> tuple[Array, Array]:
     return order, bounds[:-1]
 
 
-@_compile
+@jit
 def add_kroneckers(
     out: Array,
     order: Array,
@@ -136,7 +152,7 @@ def add_kroneckers(
                 runs = 0
 
 
-@_compile
+@jit
 def add_equations(grams: Array, rhs: Array, rows: Array, data: Array, design: Array) -> None:
     """Each entry's share of its row's normal equations, the Gram matrix as its upper triangle."""
     rank = design.shape[1]

@@ -40,6 +40,12 @@ class Entries(NamedTuple):
             coords, data = coords[:, ~gaps], data[~gaps]
         return cls([np.ascontiguousarray(index) for index in coords], data, array.shape, missing)
 
+    def runs(self, length: int) -> Iterator["Entries"]:
+        """At most `length` entries at a time, so that work on them takes little memory."""
+        for start in range(0, max(len(self.data), 1), length):
+            run = slice(start, start + length)
+            yield self._replace(coords=[index[run] for index in self.coords], data=self.data[run])
+
     def designs(self, form: Form, mode: int) -> Iterator[tuple[slice, Array]]:
         """Piece by piece, the vector that each entry's row of one factor is multiplied with."""
         others = [m for m in range(len(self.shape)) if m != mode]
@@ -127,6 +133,15 @@ class SparseBlock:
             self._compiled.add_products(flat, self._rows(kept), self.data, indices, matrices)
             results.append(out)
         return results
+
+    def evaluate(self, form: Form) -> Array:
+        """As `Entries.evaluate`, but compiled."""
+        if isinstance(form, Tucker):
+            return self.entries.evaluate(form)
+        values, factors = np.empty(len(self.data)), list(form.factors)
+        factors[0] = factors[0] * form.weights
+        self._compiled.sum_products(values, *self._operands(factors, ()))
+        return values
 
     def gram(self, mode: int, basis: Array | None) -> list[Array]:
         from scipy.sparse import csr_array

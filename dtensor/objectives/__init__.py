@@ -5,17 +5,29 @@ from typing import Any
 
 from dtensor import options
 from dtensor.objectives.bernoulli import Bernoulli
+from dtensor.objectives.constraints import Constraint, NonNegative
 from dtensor.objectives.gamma import Gamma
 from dtensor.objectives.huber import Huber
 from dtensor.objectives.losses import Loss, Squared
 from dtensor.objectives.negative_binomial import NegativeBinomial
 from dtensor.objectives.poisson import Poisson
+from dtensor.objectives.orthogonal import Orthogonal
+from dtensor.objectives.simplex import Simplex
+from dtensor.objectives.smooth import Smooth as Smooth
+from dtensor.objectives.unimodal import Unimodal
 
 LOSSES: dict[str, Loss] = {
     str(loss.name): loss
     for loss in (Squared(), Poisson(), Bernoulli(), Gamma(), NegativeBinomial(), Huber())
 }
 """The losses that can be given by name."""
+CONSTRAINTS: dict[str, Constraint] = {
+    "nonnegative": NonNegative(),
+    "unimodal": Unimodal(),
+    "simplex": Simplex(),
+    "orthogonal": Orthogonal(),
+}
+"""The constraints that can be given by name."""
 
 
 def as_loss(value: Any) -> Loss | None:

@@ -3,7 +3,7 @@
 Models have unit columns, and may be stacked along a leading axis.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -72,7 +72,26 @@ class Penalties:
 
     @property
     def nonnegative(self) -> tuple[int, ...]:
-        return tuple(m for m, c in sorted(self.constraints.items()) if isinstance(c, NonNegative))
+        return tuple(m for m, c in sorted(self.constraints.items()) if c.nonnegative)
+
+    @property
+    def shaped(self) -> set[int]:
+        """The modes with a constraint other than plain non-negativity."""
+        return {m for m, c in self.constraints.items() if not isinstance(c, NonNegative)}
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the components must keep their order."""
+        return bool(self.fixed) or any(c.ordered for c in self.constraints.values())
+
+    @property
+    def charges(self) -> bool:
+        """Whether the user asked for any `cost`."""
+        return bool(self.ridge or any(self.l1) or any(c.charges for c in self.constraints.values()))
+
+    def scales_freely(self, modes: Iterable[int]) -> bool:
+        """Whether it is all the same to them if the rows of these modes' factors are scaled."""
+        return not self.charges and self.shaped.isdisjoint(modes)
 
     @property
     def smooth(self) -> bool:
@@ -91,16 +110,48 @@ class Penalties:
     def times(self, factor: float) -> "Penalties":
         """For the loss times `factor`."""
         ridge = self.ridge and self.ridge * factor
-        return replace(self, ridge=ridge, l1=tuple(p * factor for p in self.l1))
+        scaled = {mode: each.times(factor) for mode, each in self.constraints.items()}
+        return replace(self, constraints=scaled, ridge=ridge, l1=tuple(p * factor for p in self.l1))
+
+    def presented(self, model: Kruskal) -> Kruskal:
+        """A model with unit columns, scaled as its constraints say that a user gets it."""
+        weights, factors = model.weights, list(model.factors)
+        for mode, constraint in self.constraints.items():
+            factor, scales = constraint.presented(factors[mode])
+            weights = (weights / scales).astype(weights.dtype)
+            factors[mode] = factor.astype(weights.dtype, copy=False)
+        return Kruskal(weights, factors)
 
     def cost(self, model: Kruskal, prior: Prior | None = None) -> Array:
         weights, factors = model
-        each = (self.shrinkage + (prior.on_weights(factors) if prior else 0)) * weights**2
+        each = self.shrinkage + self._roughness(factors)
+        each = (each + (prior.on_weights(factors) if prior else 0)) * weights**2
         if self.ridge:
             each += self.ridge * len(factors) * weights ** (2 / len(factors))
         if any(self.l1):
             each += weights * self._sparsity(factors)
         return each.sum(axis=-1)
+
+    def gradient(self, factors: Sequence[Array]) -> list[Array]:
+        """Of the user's `cost`, for factors whose columns have the weights in their norms."""
+        norms = [np.maximum(np.linalg.norm(f, axis=0), 1e-50) for f in factors]
+        units, weights = [f / norm for f, norm in zip(factors, norms)], np.prod(norms, axis=0)
+        gradients = []
+        for mode, (unit, norm) in enumerate(zip(units, norms)):
+            along = 2 * (self.ridge or 0) * weights ** (2 / len(factors))
+            each = unit * (along + 2 * weights**2 * self._roughness(units, but=mode))
+            if any(self.l1):
+                signs = np.where(unit == 0, mode in self.nonnegative, np.sign(unit))
+                each += weights * (unit * self._sparsity(units, but=mode) + self.l1[mode] * signs)
+            if (constraint := self.constraints.get(mode)) and constraint.charges:
+                each += 2 * weights**2 * constraint.pull(unit)
+            gradients.append(each / norm)
+        return gradients
+
+    def _roughness(self, factors: Sequence[Array], but: int = -1) -> Array | float:
+        """What the constraints charge for each component, per squared weight."""
+        charged = [(factors[m], c) for m, c in self.constraints.items() if c.charges and m != but]
+        return sum((factor * each.pull(factor)).sum(axis=-2) for factor, each in charged)
 
     def _sparsity(self, factors: Sequence[Array], but: int = -1) -> Array:
         pairs = enumerate(zip(self.l1, factors))
@@ -116,8 +167,9 @@ class Penalties:
         factors: Sequence[Array],
     ) -> Array:
         """The new factor, weights included, for the other `factors`."""
-        if self.ridge or self.shrinkage or prior:
+        if self.charges or self.shrinkage or prior:
             added = np.full((*old.shape[:-2], old.shape[-1]), self.shrinkage)
+            added += self._roughness(factors, but=mode)
             if self.ridge and old.any():
                 squares = np.square(old).sum(axis=-2)
                 squares = np.maximum(squares, 1e-30 * squares.max())
@@ -130,6 +182,8 @@ class Penalties:
         constraint, sparse = self.constraints.get(mode), any(self.l1)
         if constraint is None and not sparse:
             return least_squares(gram, rhs, old)
+        if constraint is not None and constraint.joint:
+            return constraint.solve(gram, rhs, old)
         # The other modes' 1-norms grow with a component's weight, which is this column's 2-norm.
         group = self._sparsity(factors, but=mode) if sparse else None
 
@@ -137,10 +191,11 @@ class Penalties:
             if sparse:
                 column = np.sign(column) * (np.abs(column) - self.l1[mode] / 2 / curvature).clip(0)
             if constraint is not None:
-                column = constraint.project(column)
+                column = constraint.nearest(column, r, curvature)
             if group is not None:
                 norm = np.linalg.norm(column, axis=-1, keepdims=True).clip(1e-300)
                 column *= (norm - group[..., r, None] / (2 * curvature)).clip(0) / norm
             return column
 
-        return hals(gram, rhs, old, proximal, entrywise=constraint is None or constraint.entrywise)
+        entrywise = constraint is None or constraint.entrywise or constraint.weighs
+        return hals(gram, rhs, old, proximal, entrywise=entrywise)

@@ -12,10 +12,11 @@ from dtensor.formats.matching import is_pair, matched_factor, matched_model
 from dtensor.formats.peers import unwrap
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.objectives import as_loss, is_named
-from dtensor.objectives.constraints import CONSTRAINTS, Constraint, NonNegative
+from dtensor.objectives import CONSTRAINTS, as_loss
+from dtensor.objectives.constraints import Constraint, NonNegative
 from dtensor.objectives.losses import Loss
 from dtensor.objectives.penalties import Penalties
+from dtensor.objectives.pinned import Pinned
 from dtensor.run.fitting import Fit
 from dtensor.solvers.cp.als import normalized
 from dtensor.solvers.problem import CpProblem, TuckerProblem
@@ -43,9 +44,11 @@ def tucker_problem(
         ranks = options.tucker_ranks(first, tensor.shape, fit.dims)
     if core is not None and core.shape != (needed := tuple(core_shape(ranks, tensor.shape))):
         raise ValueError(f"The core of init has shape {core.shape}, but needs {needed}.")
-    positive, loss = fit.modes(nonnegative, "nonnegative"), _loss(loss)
+    positive = _nonnegative(nonnegative, loss := as_loss(loss), fit)
     ridge = None if ridge is None else options.number(ridge, "ridge")
-    fit.require(nonnegative=positive, max_error=max_error, init=factors, ridge=ridge, loss=loss)
+    fit.require(loss=loss, max_error=max_error, ridge=ridge)
+    # Other losses have their own solver, which takes non-negative factors with any data.
+    fit.require(nonnegative=positive and not loss, init=factors)
     return TuckerProblem(ranks, fit.seed, max_error, factors, core, positive, ridge, loss)
 
 
@@ -72,16 +75,17 @@ def cp_problem(
         )
     start = None if init is None else _cp_start(init, fit, rank)
     given = _fixed_factors(fixed, start, fit, rank)
-    positive, loss = fit.modes(nonnegative, "nonnegative"), _loss(loss)
+    positive = _nonnegative(nonnegative, loss := as_loss(loss), fit)
     penalties = Penalties(
-        {m: c for m, c in _constraints(constraints, positive, fit).items() if m not in given},
-        given,
+        *_with_known(_constraints(constraints, positive, fit, rank), given, loss, fit),
         None if ridge is None else options.number(ridge, "ridge"),
         _per_mode(l1, "l1", fit),
         0.0 if ridge is not None else _shrinkage(init),
     )
+    _check_sparsity(penalties, fit)
+    fit.require(loss=loss)
     fit.require(nonnegative=penalties.nonnegative, constraints=constraints, fixed=given)
-    fit.require(ridge=ridge, l1=any(penalties.l1), init=start, loss=loss)
+    fit.require(ridge=ridge, l1=any(penalties.l1), init=start)
     return CpProblem(rank, fit.seed, starts, start, penalties, loss)
 
 
@@ -91,25 +95,76 @@ def _shrinkage(init: Any) -> float:
     return details.get("shrinkage", [None])[-1] or 0.0
 
 
-def _loss(value: Any) -> Loss | None:
-    if (loss := as_loss(value)) and is_named(loss):
-        raise ValueError(f"No method supports loss={loss.name!r}.")
-    return loss
+def _nonnegative(value: Any, loss: Loss | None, fit: Fit) -> tuple[int, ...]:
+    """The modes that were asked for, or all if the loss needs that."""
+    modes = fit.modes(value, "nonnegative")
+    if loss is None or not loss.nonnegative:
+        return modes
+    if fit.center or fit.scale:
+        raise ValueError(
+            f"loss={loss.name or loss!r} models {loss.domain} as they are, so it cannot be "
+            "combined with center or scale."
+        )
+    return tuple(range(fit.tensor.ndim))
 
 
-def _constraints(value: Any, nonnegative: Sequence[int], fit: Fit) -> dict[int, Constraint]:
+def _constraints(
+    value: Any, nonnegative: Sequence[int], fit: Fit, rank: int
+) -> dict[int, Constraint]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"constraints must map modes to constraints, not be {value!r}.")
-    found: dict[int, Constraint] = dict.fromkeys(nonnegative, NonNegative())
+    found: dict[int, Constraint] = {}
     for key, each in (value or {}).items():
         constraint = options.named(each, "Each constraint", CONSTRAINTS, Constraint)
         for mode in fit.modes(key, "constraints"):
+            name = options.mode_name(mode, fit.dims)
+            constraint.check(fit.tensor.shape[mode], rank, name)
             if found.setdefault(mode, constraint) != constraint:
                 raise ValueError(
-                    f"There are two constraints on {options.mode_name(mode, fit.dims)}: "
-                    f"{found[mode]} and {constraint}. Give one that projects onto both."
+                    f"There are two constraints on {name}: {found[mode]} and {constraint}. Give "
+                    "one that projects onto both."
                 )
-    return found
+    for mode in nonnegative:
+        if (both := found.get(mode, NonNegative()).and_nonnegative()) is None:
+            raise ValueError(
+                f"The factor of {options.mode_name(mode, fit.dims)} must be non-negative, and "
+                f"{found[mode]} does not say that it is. Make it project onto non-negative "
+                "columns, and give it nonnegative = True."
+            )
+        found[mode] = both
+    return dict(sorted(found.items()))
+
+
+def _with_known(
+    constraints: dict[int, Constraint], given: dict[int, Array], loss: Loss | None, fit: Fit
+) -> tuple[dict[int, Constraint], dict[int, Array]]:
+    """The constraints, among them those that hold some columns, and the factors held whole."""
+    whole = {mode: factor for mode, factor in given.items() if not np.isnan(factor).any()}
+    if len(whole) == fit.tensor.ndim:
+        raise ValueError("fixed covers every mode, which leaves nothing to fit.")
+    for mode, factor in given.items():
+        name, rest = options.mode_name(mode, fit.dims), constraints.pop(mode, None)
+        if loss is not None and loss.nonnegative and (factor < 0).any():
+            raise ValueError(
+                f"loss={loss.name or loss!r} needs non-negative factors, but the fixed one of "
+                f"{name} has negative entries."
+            )
+        if mode not in whole:
+            if rest is not None and rest.joint:
+                raise ValueError(f"{rest} binds all columns of {name}, so fixed cannot hold some.")
+            constraints[mode] = Pinned(factor, rest)
+    return constraints, whole
+
+
+def _check_sparsity(penalties: Penalties, fit: Fit) -> None:
+    """Thresholding and then projecting is the minimum under both only in the simplest cases."""
+    for mode, each in penalties.constraints.items():
+        own = penalties.l1[mode] and not each.entrywise
+        if own or (any(penalties.l1) and (each.joint or each.charges)):
+            what = "fixed columns" if isinstance(each, Pinned) else each
+            raise ValueError(
+                f"l1 cannot be combined with {what} on {options.mode_name(mode, fit.dims)}."
+            )
 
 
 def _require_model(tensor: BlockedTensor, core: Sequence[int], ranks: Sequence[int | None]) -> None:
@@ -163,16 +218,24 @@ def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> di
         raise ValueError("fixed names modes, so it needs init. Or map each mode to its factor.")
     else:
         given = {mode: start.factors[mode] for mode in modes if start is not None}
-    if len(given) == len(shape):
-        raise ValueError("fixed covers every mode, which leaves nothing to fit.")
-    for mode, factor in given.items():
-        given[mode] = factor = np.array(factor, np.float64)
-        if factor.shape != (shape[mode], rank) or not np.isfinite(factor).all():
-            raise ValueError(
-                f"The fixed factor of {options.mode_name(mode, fit.dims)} must be finite and of "
-                f"shape {(shape[mode], rank)}, and its shape is {factor.shape}."
-            )
-    return {mode: normalized([factor]).factors[0] for mode, factor in given.items()}
+    columns = {mode: _known_columns(factor, mode, fit, rank) for mode, factor in given.items()}
+    return {mode: factor for mode, factor in columns.items() if not np.isnan(factor).all()}
+
+
+def _known_columns(value: Any, mode: int, fit: Fit, rank: int) -> Array:
+    """With unit norm, and NaN for the columns that are free: those of NaN, and any not given."""
+    size, given = fit.tensor.shape[mode], np.array(value, np.float64)
+    factor = given[:, None] if given.ndim == 1 else given
+    fits = factor.ndim == 2 and len(factor) == size and factor.shape[1] <= rank
+    if not fits or not (np.isfinite(factor).all(axis=0) | np.isnan(factor).all(axis=0)).all():
+        raise ValueError(
+            f"The fixed factor of {options.mode_name(mode, fit.dims)} must be of shape "
+            f"{(size, rank)} or have fewer columns, each finite or all NaN. Its shape is "
+            f"{given.shape}."
+        )
+    known, whole = np.flatnonzero(~np.isnan(factor[0])), np.full((size, rank), np.nan)
+    whole[:, known] = normalized([factor[:, known]]).factors[0]
+    return whole
 
 
 def _initial(init: Any, fit: Fit) -> tuple[Array | None, list[Array | None]]:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from dtensor.blocked import BlockedTensor
-from dtensor.solvers.cp.default import DefaultCp
+from dtensor.solvers.cp.constrained import ConstrainedCp
 from dtensor.solvers.cp.mwu import MWU
 from dtensor.solvers.cp.plain import plain_als
 from dtensor.solvers.cp.sketched import SketchedALS
 from dtensor.solvers.driver import Solver
+from dtensor.solvers.generalized import GeneralizedCp, GeneralizedTucker
+from dtensor.solvers.problem import CpProblem, TuckerProblem
 from dtensor.solvers.tucker import choice
 from dtensor.solvers.tucker.singleshot import Singleshot
 
@@ -37,6 +39,14 @@ class _Plain(NamedTuple):
     supports: Collection[str]
 
 
+def _default_tucker(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
+    return (GeneralizedTucker if problem.loss else choice.default)(tensor, problem)
+
+
+def _default_cp(tensor: BlockedTensor, problem: CpProblem) -> Solver:
+    return (GeneralizedCp if problem.loss else ConstrainedCp)(tensor, problem)
+
+
 _WEIGHTS = "weights that are not a product along modes"
 _TUCKER = {"tucker", "sparse input"}
 _CP = {
@@ -53,13 +63,13 @@ _CP = {
 }
 _ANY_TUCKER = _TUCKER | {"gaps", "nonnegative", "max_error", "init", "ridge", "loss", _WEIGHTS}
 METHODS: list[Any] = [
-    _Plain("auto", choice.default, _ANY_TUCKER),
+    _Plain("auto", _default_tucker, _ANY_TUCKER),
     _Plain("hosvd", choice.hosvd, _TUCKER | {"max_error"}),
     _Plain("hooi", choice.hooi, _TUCKER | {"max_error", "init"}),
     _Plain("one-pass", choice.one_pass, _TUCKER),
     Singleshot(),
     Singleshot(fraction=0.2),
-    _Plain("auto", DefaultCp, _CP | {"loss"}),
+    _Plain("auto", _default_cp, _CP | {"loss"}),
     _Plain("als", plain_als, _CP),
     SketchedALS(),
     MWU(),
@@ -71,8 +81,7 @@ _EXCLUSIVE = [
     ("tucker", "nonnegative", "ridge"),
     ("tucker", "max_error", "scale"),
     ("tucker", "max_error", "loss"),
-    ("tucker", "loss", "sparse input"),
-    ("cp", "loss", "sparse input"),
+    ("tucker", "loss", "ridge"),
 ]
 
 
