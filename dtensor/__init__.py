@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from dtensor.models import CPModel as CPModel
     from dtensor.models import TuckerModel as TuckerModel
     from dtensor.models import load as load
+    from dtensor.objectives import Huber as Huber
+    from dtensor.objectives import NegativeBinomial as NegativeBinomial
+    from dtensor.objectives import Smooth as Smooth
     from dtensor.objectives.constraints import Constraint as Constraint
     from dtensor.objectives.losses import Loss as Loss
     from dtensor.online import OnlineTucker as OnlineTucker
@@ -49,6 +52,7 @@ _NAMES = {
     "formats.units": ["Preprocessing"],
     "io": ["from_frame", "open"],
     "models": ["CPModel", "TuckerModel", "load"],
+    "objectives": ["Huber", "NegativeBinomial", "Smooth"],
     "objectives.constraints": ["Constraint"],
     "objectives.losses": ["Loss"],
     "online": ["OnlineTucker"],

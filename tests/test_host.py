@@ -118,7 +118,7 @@ def test_kernels_compile_without_a_cache(folders, monkeypatch):
         monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
     else:
         monkeypatch.setattr(caching.IndexDataCacheFile, "_load_index", refuse)
-    assert compiled._compile(lambda n: n + 1)(1) == 2
+    assert compiled.jit(lambda n: n + 1)(1) == 2
 
 
 @pytest.mark.parametrize("setting", ["scheduler", "pool"])

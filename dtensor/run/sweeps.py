@@ -13,6 +13,7 @@ from dtensor.formats.canonical import from_form
 from dtensor.formats.factored import M
 from dtensor.formats.misfit import error_and_norm
 from dtensor.formats.units import Preprocessing, fitted_data
+from dtensor.objectives import settled
 from dtensor.objectives.penalties import Penalties
 from dtensor.run.cautions import caution
 from dtensor.run.fitting import Fit
@@ -139,7 +140,8 @@ class Sweeps(Generic[M]):
         """Keep and show a sweep's result. Returns whether the callback wants to stop."""
         fit, state, sweeps, meter = self.fit, run.state, len(run.history), self.fit.tensor.meter
         assert state is not None
-        if self._best is None or state.error <= self._best[1].error:
+        # Under another loss the error may rise as the fit improves.
+        if self._best is None or self.problem.loss or state.error <= self._best[1].error:
             self._best = solver, state, run
         if self._checkpoint is not None:
             self._checkpoint.keep(
@@ -178,7 +180,7 @@ class Sweeps(Generic[M]):
             dtype=fit.tensor.dtype,
             orthonormal=solver.orthonormal,
             signed={*penalties.constraints, *penalties.fixed},
-            ordered=not penalties.fixed,
+            ordered=not penalties.ordered,
             error=state.error if report.error_estimate is None else None,
             report=report,
             labels=fit.labels,
@@ -186,7 +188,10 @@ class Sweeps(Generic[M]):
             unobserved=(*(tensor.gaps.unobserved if tensor.gaps else ()), *self._weighing.left_out),
             weighting=fit.weighting.kept(tensor.shape),
             nonnegative=self.problem.nonnegative,
+            loss=settled(self.problem.loss, state.record),
         )
+        if penalties.shaped:
+            vars(model).update(penalties.presented(model.form)._asdict())  # type: ignore[arg-type]
         if self._units is None or not measure:
             return model
         if (norm := self._norm) is not None and state.exact and not fit.scale:

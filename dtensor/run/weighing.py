@@ -100,10 +100,9 @@ def _scales_freely(problem: Any, roots: dict[int, Array]) -> bool:
     if problem.loss or not isinstance(problem, CpProblem):
         return not problem.loss and not problem.ridge
     penalties = problem.penalties
-    bound = set(penalties.constraints) - set(penalties.nonnegative)
     # A row of a fixed factor could not be brought back from a weight of 0.
-    bound |= {mode for mode in penalties.fixed if mode in roots and not roots[mode].all()}
-    return not (penalties.ridge or any(penalties.l1) or bound & set(roots))
+    lost = any(mode in roots and not roots[mode].all() for mode in penalties.fixed)
+    return not lost and penalties.scales_freely(roots)
 
 
 def _times(form: Any, rows: dict[int, Array]) -> Any:
