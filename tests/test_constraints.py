@@ -142,13 +142,13 @@ def test_a_constraint_holds_out_of_core(kind):
 def test_smoothness_is_charged_as_documented_and_minimised(loss):
     x = np.random.default_rng(0).poisson(planted("smooth")[1][:, :5, :4]).astype(float)
     weight = np.linspace(1, 3, 5)[:, None]
-    options = {'constraints': {0: dt.Smooth(0.5)}, 'ridge': 0, 'tol': 1e-8}
+    options = {"constraints": {0: dt.Smooth(0.5)}, "ridge": 0, "tol": 1e-8}
     model = dt.cp(x, 2, loss=loss, weight=weight, **options)
     value = model.loss.value if model.loss else lambda x, m: (x - m) ** 2
 
     def objective(vector):
         form = normalized(np.split(vector.reshape(-1, 2), [24, 29]))
-        fitted = np.einsum('r,ir,jr,kr', form.weights, *form.factors)
+        fitted = np.einsum("r,ir,jr,kr", form.weights, *form.factors)
         return np.sum(weight * value(x, fitted)) + roughness(form) / 2
 
     found = np.concatenate([f * model.weights ** (1 / 3) for f in model.factors], axis=None)

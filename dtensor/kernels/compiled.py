@@ -28,7 +28,7 @@ class _Cache(FunctionCache):
 
 def jit(function: Any, exact: bool = False) -> Any:
     """Unless `exact`, sums may be reordered, and division by zero is not checked."""
-    fast = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+    fast: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
     compiled: Any = njit(nogil=True, **({} if exact else fast))(function)
     # No folder may be writable. A shared one such as /tmp will not do: the cache holds code.
     with suppress(RuntimeError):

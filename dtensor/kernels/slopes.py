@@ -83,14 +83,19 @@ def census(block: DenseBlock | SparseBlock, loss: Any, corner: Sequence[int]) ->
         if wrong.any():
             wrong &= block.observed if isinstance(block, GappyBlock) else values == values
         found = list(np.unravel_index(np.argmax(wrong), wrong.shape)) if wrong.any() else None
-        if block.reading.measure:
-            pieces = (values[box] for box in boxes(values.shape, run_shape(values.shape, RUN)))
-            scale = block.reading.scale
-            block.energy = sum(energy(np.multiply(p, scale, dtype=np.float64)) for p in pieces)
+        _measure(block)
     if found is not None:
         index = tuple(int(i) + start for i, start in zip(found, corner))
         raise loss.refusal(float(values.flat[np.argmax(wrong)]), index)
     return [np.array([np.count_nonzero(values), values.sum(dtype=np.float64)])]
+
+
+def _measure(block: DenseBlock) -> None:
+    """Its squared norm, if the reading asks for that."""
+    if block.reading.measure:
+        values, scale = block.values, block.reading.scale
+        pieces = (values[box] for box in boxes(values.shape, run_shape(values.shape, RUN)))
+        block.energy = sum(energy(np.multiply(p, scale, dtype=np.float64)) for p in pieces)
 
 
 def _absent(entries: Entries) -> list[int] | None:
@@ -117,6 +122,8 @@ def slopes(
     """
     if corner is not None:
         census(block, loss, corner)
+    elif isinstance(block, DenseBlock):
+        _measure(block)
     share = _Share(form, loss, block.reading.scale, derive=corner is None)
     if isinstance(block, SparseBlock):
         if block.entries.absent_missing or loss.slope_at_zero is not None:
@@ -197,7 +204,7 @@ class _Share:
     def _products(
         self, matrix: Array, weights: Array | None, forms: list[Form], lead: int
     ) -> list[tuple[Array, Array]]:
-        """For gradients and curvatures D: D times the design's transpose, and the factor's times D."""
+        """D Bᵀ and Aᵀ D, for the gradients and the curvatures D of the matrix A B."""
         pairs = [(np.asarray(form.factors[lead]), design_matrix(form, lead)) for form in forms]
         sums = [(np.zeros(a.shape), np.zeros(b.shape)) for a, b in pairs[: len(self.forms)]]
         width = min(matrix.shape[1], max(_PIECE // len(matrix), 256))

@@ -10,8 +10,8 @@ from dtensor.objectives.gamma import Gamma
 from dtensor.objectives.huber import Huber
 from dtensor.objectives.losses import Loss, Squared
 from dtensor.objectives.negative_binomial import NegativeBinomial
-from dtensor.objectives.poisson import Poisson
 from dtensor.objectives.orthogonal import Orthogonal
+from dtensor.objectives.poisson import Poisson
 from dtensor.objectives.simplex import Simplex
 from dtensor.objectives.smooth import Smooth as Smooth
 from dtensor.objectives.unimodal import Unimodal

@@ -10,7 +10,7 @@ _TRACE = 1e-14  # of the largest entry; a column of zeros would be given any dir
 
 
 class Orthogonal(Signed):
-    """The columns are orthogonal. If they are non-negative too, each row has one nonzero at most."""
+    """The columns are orthogonal. If also non-negative, each row has one nonzero at most."""
 
     joint = True
 

@@ -26,7 +26,7 @@ class Simplex(Constraint):
 
         if (unscaled := ~old.any(axis=-2).all(axis=-1)).any():  # as a random start is
             rough = hals(gram, rhs, old, lambda column, *_: np.maximum(column, 0))
-            old = np.where(unscaled[..., None, None], rough, old)
+            old = np.where(np.expand_dims(unscaled, (-2, -1)), rough, old)
         shares, scales = self.presented(old)
         for model in np.ndindex(old.shape[:-2]):
             sizes, rank = 1 / scales[model], old.shape[-1]

@@ -207,7 +207,6 @@ def _per_mode(value: Any, name: str, fit: Fit) -> tuple[float, ...]:
 
 def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> dict[int, Array]:
     """From a mapping of modes to factors, or from modes whose factors `init` holds."""
-    shape = fit.tensor.shape
     if isinstance(fixed, Mapping):
         given = {
             mode: matched_factor(f, fit.labels, mode)

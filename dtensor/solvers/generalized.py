@@ -128,7 +128,9 @@ class Generalized(Solver):
                 if due and sample is not None and None in self.loss.settings().values():
                     now = self.loss.calibrated(sample.data, sample.evaluate(new.point.form))
                     pairs = zip(now.settings().values(), loss.settings().values())
-                    now = loss if all(math.isclose(*pair, rel_tol=_DRIFT) for pair in pairs) else now
+                    now = (
+                        loss if all(math.isclose(*pair, rel_tol=_DRIFT) for pair in pairs) else now
+                    )
                 if now is not loss:
                     point = self._descent(now).at(new.point.form)
                     new = new._replace(point=point, objectives=(), stuck=False)
@@ -149,7 +151,9 @@ class Generalized(Solver):
         """What a pass costs, in dense entries."""
         tensor = self.tensor
         listed = tensor.is_sparse and not slopes.visits_zeros(tensor, self.loss)
-        return 2**15 + (_NONZERO * max(nonzeros, tensor.has_gaps * tensor.count) if listed else tensor.size)
+        return 2**15 + (
+            _NONZERO * max(nonzeros, tensor.has_gaps * tensor.count) if listed else tensor.size
+        )
 
     def _steps(self, nonzeros: int) -> int:
         """Of a sweep: few, if each reads from storage."""
@@ -158,7 +162,11 @@ class Generalized(Solver):
 
     def _match(self, path: Path, best: Path) -> float:
         a, b = (self.presented(each.point.form) for each in (path, best))
-        return match(a, b) if isinstance(a, Kruskal) and isinstance(b, Kruskal) else float(path is best)
+        return (
+            match(a, b)
+            if isinstance(a, Kruskal) and isinstance(b, Kruskal)
+            else float(path is best)
+        )
 
     def _state(self, path: Path, loss: Any, carry: Any) -> State:
         point, scale, total = path.point, self.tensor.scale, self.tensor.energy
@@ -217,7 +225,9 @@ class Survey:
         if self.loss.nonnegative or not len(self.sample.data):
             return self.tensor
         low, high = np.quantile(self.sample.data, [0.1, 0.9])
-        tensor = self.tensor.mapped(_clipped, lambda _: (1.5 * low - high / 2, 1.5 * high - low / 2))
+        tensor = self.tensor.mapped(
+            _clipped, lambda _: (1.5 * low - high / 2, 1.5 * high - low / 2)
+        )
         tensor.scale = self.tensor.scale
         tensor.allow_single()
         return tensor
@@ -305,7 +315,9 @@ class GeneralizedTucker(Generalized):
     id = "tucker-loss-1"
 
     def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
-        super().__init__(tensor, problem, Penalties(dict.fromkeys(problem.nonnegative, NonNegative())))
+        super().__init__(
+            tensor, problem, Penalties(dict.fromkeys(problem.nonnegative, NonNegative()))
+        )
         self.orthonormal = not problem.nonnegative
 
     def blank(self) -> Tucker:

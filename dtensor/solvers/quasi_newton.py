@@ -90,7 +90,7 @@ class QuasiNewton:
         value, distance, each = slopes.measure(self.tensor, form, self.loss)
         gradient, diagonal = (self._vector(form, [s[order] for s in each]) for order in (0, 1))
         if self.penalties.charges:
-            value += float(self.penalties.cost(normalized(form.factors)))
+            value += float(self.penalties.cost(normalized(parts(form))))
         return Point(form, value, distance, gradient, diagonal)
 
     def step(self, path: Path) -> Path:
@@ -140,7 +140,10 @@ class QuasiNewton:
     def _block_step(self, point: Point, gradient: Array, damping: float) -> Array:
         """Each part's minimum of its own quadratic."""
         form, penalties, new = point.form, self.penalties, []
-        grams, usual = gram_matrices(form.factors), dict(zip(part_modes(form), of_sum(squared(form))))
+        grams, usual = (
+            gram_matrices(form.factors),
+            dict(zip(part_modes(form), of_sum(squared(form)))),
+        )
         each = self._split(form, gradient), self._split(form, point.diagonal)
         for (mode, old), slope, diagonal in zip(self._parts(form), *each):
             curvature = diagonal / (usual[mode] + 1e-300)
@@ -160,7 +163,9 @@ class QuasiNewton:
 
     def _penalized(self, form: Kruskal, mode: int, hessians: Array, slope: Array) -> Array:
         """Penalties are stated for a factor that has the weights, beside unit columns."""
-        sizes = np.maximum(normalized([f for m, f in enumerate(form.factors) if m != mode])[0], 1e-150)
+        sizes = np.maximum(
+            normalized([f for m, f in enumerate(form.factors) if m != mode])[0], 1e-150
+        )
         gram, old = hessians / sizes / sizes[:, None] / 2, form.factors[mode] * sizes
         rhs, units = times(old, gram) - slope / sizes / 2, normalized(form.factors).factors
         return self.penalties.solve(None, mode, gram, rhs, old, units) / sizes
@@ -181,7 +186,9 @@ class QuasiNewton:
         """The gradient of the objective."""
         if not self.penalties.charges:
             return point.gradient
-        return point.gradient + self._vector(point.form, self.penalties.gradient(point.form.factors))
+        return point.gradient + self._vector(
+            point.form, self.penalties.gradient(point.form.factors)
+        )
 
     def _is_bound(self, form: Form, mode: int | None) -> bool:
         return constrained(mode, self.penalties.nonnegative, len(form.factors))
