@@ -76,7 +76,6 @@ METHODS: list[Any] = [
 ]
 
 _EXCLUSIVE = [
-    ("tucker", "nonnegative", "gaps"),
     ("tucker", "nonnegative", "max_error"),
     ("tucker", "nonnegative", "ridge"),
     ("tucker", "max_error", "scale"),
