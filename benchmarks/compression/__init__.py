@@ -1,0 +1,1 @@
+"""`dt.compress` beside SPERR and SZ3: python -m benchmarks.compression --help."""

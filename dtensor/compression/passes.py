@@ -1,0 +1,102 @@
+"""Running a function on every chunk of some arrays, on whichever scheduler is active."""
+
+import math
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.callbacks import Callback
+
+from dtensor.blocked import serial_blas, waiting
+from dtensor.compression.layout import Layout
+from dtensor.io.chunking import chunked
+from dtensor.kernels.products import Array, boxes
+
+Work = Callable[[Array, tuple[int, ...], float], Any]
+
+
+class Pass(NamedTuple):
+    source: Any
+    """As `as_array` returns it."""
+    layout: Layout
+    work: Work
+    """Takes a chunk's values, its place in the grid of chunks, and its number."""
+    numbers: Array | float = 0.0
+    """One for all chunks, or one for each, in C order."""
+
+
+def run(passes: Sequence[Pass], label: str, advance: Callable[[float], None]) -> list[list[Any]]:
+    """Each pass's results, in C order. `advance` is told the share of all that is done."""
+    lazy = [_lazy(each, label) for each in passes]
+    total, done = sum(array.npartitions for array in lazy), 0
+
+    def finished() -> None:
+        nonlocal done
+        done += 1
+        advance(done / total)
+
+    names, client = {array.name for array in lazy}, _client()
+    # Sending an array to the workers is not worth it, and they may not see the output.
+    local = all(isinstance(each.source, np.ndarray) for each in passes)
+    if client is None or local:
+
+        def count(key: Any, *_: Any) -> None:
+            if isinstance(key, tuple) and key[0] in names:
+                finished()
+
+        callbacks = [*Callback.active, (None, None, None, count, None)]
+        with serial_blas():
+            scheduler = "threads" if client else None
+            found = dask.compute(*lazy, scheduler=scheduler, callbacks=callbacks)
+    else:
+        from distributed import futures_of
+
+        lazy = client.persist(lazy)
+        try:
+            with waiting.seceded():
+                for future in futures_of(lazy):
+                    waiting.result(future)
+                    finished()
+                found = dask.compute(*lazy)
+        finally:
+            client.cancel(lazy)  # nothing may go on writing after a failure
+    return [list(results.ravel()) for results in found]
+
+
+def _client() -> Any:
+    owner = getattr(dask.base.get_scheduler(), "__self__", None)
+    return owner if hasattr(owner, "scheduler_info") else None
+
+
+def _lazy(each: Pass, label: str) -> Any:
+    (chunk, box), x = each.layout, each.source
+    x = x.rechunk(box, method="tasks") if hasattr(x, "__dask_graph__") else chunked(x, box)
+    per_box = tuple(tuple(-(-n // c) for n in sizes) for sizes, c in zip(x.chunks, chunk))
+    grid = tuple(map(sum, per_box))
+    numbers = np.broadcast_to(each.numbers, math.prod(grid)).reshape(grid)
+    return da.map_blocks(
+        _on_box,
+        x,
+        chunked(numbers, per_box),
+        name=f"dtensor_{label}-{uuid.uuid4().hex}",
+        chunks=per_box,
+        meta=np.empty((0,) * x.ndim, object),
+        work=each.work,
+        layout=each.layout,
+    )
+
+
+def _on_box(values: Any, numbers: Array, work: Work, layout: Layout, block_id: Any = None) -> Array:
+    if np.ma.is_masked(values):
+        if values.dtype.kind != "f":
+            raise TypeError("Masked integers have no NaN for their gaps. Pass x.astype(float).")
+        values = values.filled(np.nan)
+    values, results = np.asarray(values), np.empty(numbers.shape, object)
+    first = [n * (b // c) for n, b, c in zip(block_id, layout.box, layout.chunk)]
+    for at, part in zip(np.ndindex(numbers.shape), boxes(values.shape, layout.chunk)):
+        index = tuple(a + b for a, b in zip(first, at))
+        results[at] = work(values[part], index, float(numbers[at]))
+    return results

@@ -1,0 +1,60 @@
+"""What a worker does with one chunk, in each of the two passes."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor.compression import chunks, wavelet
+from dtensor.compression.bounds import OCTAVES, Survey
+from dtensor.compression.scaling import Errors
+from dtensor.compression.spectrum import Spectrum
+from dtensor.io.faults import retried
+from dtensor.kernels.products import Array, energy
+from dtensor.storage.folder import Folder
+
+
+class Written(NamedTuple):
+    nbytes: int
+    entries: int
+    errors: Errors
+
+
+def survey(
+    values: Array, index: tuple[int, ...], _: float, *, fills: Sequence[float], alone: bool
+) -> Survey:
+    """A chunk that is `alone` gets all of the error, and needs no forecast."""
+    chunk = chunks.observe(values, fills)[0]
+    largest, forecast = max(-chunk.span.low, chunk.span.high), np.zeros(len(OCTAVES), np.float32)
+    if not largest:
+        return Survey(chunk.count, 0.0, 0.0, forecast)
+    rms = largest * np.sqrt(energy(np.divide(chunk.observed, largest, dtype=float)) / chunk.count)
+    if not alone and chunks.is_smooth(chunk):
+        spectrum = Spectrum(wavelet.split(chunk.scaled(np.float32), range(values.ndim)))
+        forecast[:] = [np.sqrt(spectrum.error(2.0**n) / values.size) for n in OCTAVES]
+    return Survey(chunk.count, float(rms), chunk.span.radius, forecast)
+
+
+def write(
+    values: Array,
+    index: tuple[int, ...],
+    bound: float,
+    *,
+    fills: Sequence[float],
+    pointwise: bool,
+    folder: Folder,
+    name: str,
+) -> Written:
+    if folder.is_local and not os.path.isdir(folder.root):
+        raise FileNotFoundError(f"A worker cannot see {folder}. Write to storage that all share.")
+    content, count, errors = chunks.encode(values, pointwise, bound, fills)
+    put(folder, "/".join([name, "c", *map(str, index)]), content)
+    return Written(len(content), count, errors)
+
+
+def put(folder: Folder, key: str, content: bytes) -> None:
+    path = f"{folder.root}/{key}"
+    if folder.is_local:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    retried(lambda: folder.fs.pipe_file(path, content), f"Cannot write {folder}")
