@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dtensor.api import cp as cp
     from dtensor.api import tucker as tucker
     from dtensor.checkpoints import CheckpointWarning as CheckpointWarning
+    from dtensor.compression import compress as compress
     from dtensor.formats.report import Report as Report
     from dtensor.formats.units import Preprocessing as Preprocessing
     from dtensor.io import from_frame as from_frame
@@ -48,6 +49,7 @@ _NAMES = {
     "analysis.diagnostics": ["factor_match_score"],
     "api": ["cp", "tucker"],
     "checkpoints": ["CheckpointWarning"],
+    "compression": ["compress"],
     "formats.report": ["Report"],
     "formats.units": ["Preprocessing"],
     "io": ["from_frame", "open"],
