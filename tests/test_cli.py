@@ -68,6 +68,11 @@ def test_help_imports_nothing_heavy():
         ("cp --rank 2 --max-passes 2.5", {"rank": 2, "max_passes": 2.5}),
         ("cp --rank 2 --nonnegative --ridge 1", {"rank": 2, "nonnegative": True, "ridge": 1}),
         ("cp --rank 2 --center 0,-1 --scale lat", {"rank": 2, "center": [0, -1], "scale": ["lat"]}),
+        ("cp --rank 2 --loss poisson", {"rank": 2, "loss": "poisson"}),
+        (
+            "cp --rank 2 --constraints t=unimodal,0=simplex",
+            {"rank": 2, "constraints": {"t": "unimodal", 0: "simplex"}},
+        ),
         ("tucker --rank 2 --checkpoint c", {"rank": 2, "checkpoint": "c"}),
     ],
 )
@@ -102,6 +107,18 @@ def test_only_given_options_are_passed_on(line, options, calls, capsys):
         ("cp x.zarr --rank 2 -o out --cluster local --workers 0", "workers must be at least 1"),
         ("cp x.zarr --rank 2 -o out --scheduler-file absent.json", "absent.json"),
         ("plan x.zarr --rank 2 --starts 2", "starts"),
+        ("cp x.zarr --rank 2 -o out --value n", "needs --modes"),
+        ("cp x.zarr --rank 2 -o out --factors out/tables", "inside it"),
+        ("cp x.zarr --rank 2 -o out --factors model --overwrite", "never overwritten"),
+        ("cp x*.npy --rank 2 -o out", "No file matches"),
+        ("compress x.zarr -o out", "Give a bound"),
+        ("compress x.zarr -o out --rmse 1 --rmse 2", "two bounds"),
+        ("compress x.zarr -o x.zarr --rmse 1 --overwrite", "is the input"),
+        ("reconstruct model -o out --dtype complex64", "float32"),
+        ("reconstruct model -o out --region 12", "leaves nothing"),
+        ("reconstruct model -o out --region time=0:2", "modes are 0 to 2"),
+        ("reconstruct model -o out --region 0-2", "not like 5"),
+        ("reconstruct model -o x.zarr --residual x.zarr --overwrite", "is the input"),
         ("info absent", "absent"),
         ("reconstruct x.zarr -o out", "not a dtensor model"),
         ("reconstruct model -o ./model/ --overwrite", "is the input"),
@@ -226,3 +243,84 @@ def test_a_local_cluster(capsys):
     assert main(["cp", "x.zarr", "--rank=2", "-o", "out", "--cluster=local", "--workers=1"]) == 0
     assert "http://127.0.0.1:" in capsys.readouterr().out
     assert dt.load("out").error < 1e-6
+
+
+def labelled():
+    xr = pytest.importorskip("xarray")
+    pytest.importorskip("netCDF4")
+    days = np.datetime64("2020-01-01", "ns") + np.arange(12) * np.timedelta64(1, "D")
+    values = 100 * planted().to_numpy() + np.random.default_rng(1).normal(size=(12, 10, 8))
+    attrs = {"units": "K", "valid_range": [values.min(), values.max()]}
+    coords = {"time": days, "lat": np.arange(10.0), "lon": np.arange(8.0)}
+    x = xr.DataArray(values, coords, name="t", attrs=attrs)
+    x.to_netcdf("x.nc")
+    return xr, x
+
+
+@pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
+def test_reconstruct_writes_what_its_name_says(name, tmp_path):
+    xr, x = labelled()
+    assert main(["tucker", "x.nc", "--rank=2", "-o", "fit"]) == 0
+    expected = dt.load("fit").to_numpy()
+    command = ["reconstruct", "fit", "-o", name, "--overwrite"]
+    part = ["--region", "lon=-1,time=2:9:3"]
+    cases = [
+        ([], x.copy(data=expected)),
+        (["--dtype=uint8"], x.copy(data=expected.round().clip(0, 255).astype("u1"))),
+        ([*part, "--dtype=float32"], x.copy(data=expected.astype("f4"))[2:9:3, :, -1:]),
+        ([*part, "--residual", "x.nc"], (x - expected)[2:9:3, :, -1:]),
+    ]
+    for options, wanted in cases:
+        assert main([*command, *options]) == 0
+        assert (tmp_path / name).is_file() == name.endswith(".nc")
+        with xr.open_dataset(name) as found:
+            xr.testing.assert_allclose(found.t, wanted, atol=1e-9)
+            assert (found.t.dtype, found.t.attrs) == (wanted.dtype, {"units": "K"})
+    assert main(["reconstruct", "fit", "-o", "x.nc", "--overwrite"]) == 2
+
+
+def test_gaps_never_become_integers(capsys, tmp_path):
+    x = planted().to_numpy()
+    x[:, 0, 0] = np.nan
+    dt.cp(x, 2).save("gappy")
+    assert main(["reconstruct", "gappy", "-o", "out.npy", "--dtype=int16"]) == 2
+    assert "--fill" in capsys.readouterr().err
+    assert not (tmp_path / "out.npy").exists()
+
+
+def test_a_summary_compares_bytes_on_disk(capsys, tmp_path):
+    np.save("small.npy", planted().to_numpy().astype("i1"))
+    assert main(["cp", "small.npy", "--rank=2", "-o", "out"]) == 0
+    ratio = sum(map(len, files(tmp_path / "out").values())) / (128 + 960)
+    assert f"{ratio:.2f}x larger than the input's files" in capsys.readouterr().out
+
+
+def test_weights_come_from_a_file():
+    xr, x = labelled()
+    weight = np.cos(x.lat / 7)
+    xr.Dataset({"t": x, "area": weight}).to_netcdf("both.nc")
+    weight.rename("area").to_netcdf("w.nc")
+    expected = dt.tucker(x, 1, weight=weight).error
+    assert expected != pytest.approx(dt.tucker(x, 1).error, rel=1e-3)
+    line = ["tucker", "both.nc", "--rank=1", "-o", "out", "--overwrite", "--weight-variable=area"]
+    for options in [], ["--weight=w.nc"]:
+        assert main([*line, *options]) == 0
+        assert dt.load("out").error == pytest.approx(expected)
+
+
+def test_compress_and_back(capsys):
+    pytest.importorskip("constriction")
+    xr, x = labelled()
+    xr.Dataset({"t": x, "u": x / 2, "v": x / 3}).drop_attrs().to_netcdf("all.nc")
+    bounds = ["--max-abs-error=0.5,u=2", "--rmse=v=0.1"]
+    assert main(["compress", "all.nc", "-o", "small.zarr", *bounds]) == 0
+    assert "than the input's files" in capsys.readouterr().out
+    assert main(["info", "small.zarr"]) == 0
+    assert "12 x 10 x 8, float64, rmse 0.1" in capsys.readouterr().out
+    assert main(["reconstruct", "small.zarr", "-o", "back.nc"]) == 0
+    line = ["reconstruct", "small.zarr", "--variable=u", "--residual=all.nc", "-o", "left.npy"]
+    assert main(line) == 0
+    with xr.open_dataset("back.nc") as back:
+        assert 0.4 < abs(back.t - x).max() <= 0.5 < abs(back.u - x / 2).max() <= 2
+        assert 0.09 < np.sqrt(np.square(back.v - x / 3).mean()) <= 0.1
+        assert_allclose(np.load("left.npy"), x / 2 - back.u)

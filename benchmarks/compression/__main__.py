@@ -69,7 +69,9 @@ def report(rows: Rows, cases: list[str]) -> None:
         for title, group in ("all", cases), ("held out", held_out):
             columns = zip(*(gain for (case, _), gain in gains.items() if case in group))
             for name, column in zip(("files", "chunks"), columns):
-                print(f"{title}, {name}: mean {geometric_mean(column):.2f}, least {min(column):.2f}")
+                print(
+                    f"{title}, {name}: mean {geometric_mean(column):.2f}, least {min(column):.2f}"
+                )
 
 
 def main() -> None:

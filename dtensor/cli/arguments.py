@@ -7,6 +7,7 @@ import dtensor
 from dtensor.cli import commands
 
 _TUCKER_METHODS = "auto, hosvd, hooi, one-pass, singleshot or singleshot-inexact"
+_LOSSES = "squared, poisson, bernoulli, gamma, negative-binomial or huber"
 _CP_METHODS = "auto, als, sketched or mwu"
 
 
@@ -29,14 +30,15 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dtensor", description=dtensor.__doc__)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     group = parser.add_subparsers(required=True, title="commands")
+    data = "the file, store or series of files with the data"
 
     def command(name: str, summary: str, source: str, **defaults: Any) -> argparse.ArgumentParser:
         sub = group.add_parser(name, help=summary, description=summary)
-        sub.add_argument("source", metavar=source.split()[-1].upper(), help=source)
+        count = "+" if source == data else None
+        sub.add_argument("source", metavar=source.split()[-1].upper(), help=source, nargs=count)
         sub.set_defaults(**defaults)
         return sub
 
-    data = "the file or store with the data"
     tucker = command("tucker", "fit a Tucker model", data, run=commands.fit, call="tucker")
     cp = command("cp", "fit a CP model", data, run=commands.fit, call="cp")
     plan = command(
@@ -54,27 +56,71 @@ def build_parser() -> argparse.ArgumentParser:
     cp.add_argument("--rank", type=int, required=True, help="the number of components")
     for sub in cp, plan:
         sub.add_argument("--starts", type=int, help="the number of CP starting points to try")
+        sub.add_argument(
+            "--constraints", type=_constraints, help="by mode: time=unimodal,0=simplex"
+        )
         sub.add_argument("--l1", type=float, help="a penalty on the CP factors' 1-norms")
     either = f"{_TUCKER_METHODS}; for CP, {_CP_METHODS}"
     for sub, methods in (tucker, _TUCKER_METHODS), (cp, _CP_METHODS), (plan, either):
         _add_fit_options(sub, methods)
+        _add_table_options(sub)
         _add_cluster_options(sub, starts=sub is not plan)
+
+    for sub in tucker, cp:
+        sub.add_argument("--factors", metavar="FOLDER", help="also write the factors there, as CSV")
+
+    compress = command("compress", "write a small store, to a bound", data, run=commands.compress)
+    bounds = {
+        "--max-error": "the relative error",
+        "--rmse": "the root mean square error, in the data's units",
+        "--max-abs-error": "every entry's error, in the data's units",
+    }
+    for flag, what in bounds.items():
+        text = f"a bound on {what}; or one for each variable, as in sst=0.05,wind=0.2"
+        compress.add_argument(flag, type=_bounds, action="extend", metavar="BOUND", help=text)
+    _add_cluster_options(compress, starts=True)
 
     info = command("info", "describe data, a model or a checkpoint", "its path", run=commands.info)
     reconstruct = command(
-        "reconstruct", "write a model's dense tensor", "a saved model", run=commands.reconstruct
+        "reconstruct",
+        "write the dense tensor of a model or a compressed store",
+        "a compressed store or a saved model",
+        run=commands.reconstruct,
     )
-    reconstruct.add_argument(
+    add = reconstruct.add_argument
+    add(
         "--fill", action="store_true", help="extrapolate where nothing was observed, instead of NaN"
     )
-    for sub in tucker, cp, plan, info:
+    add("--dtype", help="such as float32 or uint8; integers are rounded and clipped")
+    add("--region", type=_region, help="positions to keep: time=0:10,lat=20:40, or 0:10,:,5")
+    add("--residual", metavar="DATA", nargs="+", help="write this data minus the tensor instead")
+    for sub in tucker, cp, plan, compress, info, reconstruct:
         sub.add_argument("--variable", help="the array to use, where the file holds several")
+        if sub is not info:
+            sub.add_argument("--along", type=_mode, help="the mode that several files continue")
     model = "the folder to save the model in"
-    for sub, output in (tucker, model), (cp, model), (reconstruct, "a .npy file or Zarr folder"):
+    outputs = {
+        tucker: model,
+        cp: model,
+        compress: "the Zarr store to write",
+        reconstruct: "a .nc or .npy file, or a Zarr folder",
+    }
+    for sub, output in outputs.items():
         sub.add_argument("-o", "--output", required=True, help=output)
         sub.add_argument("--overwrite", action="store_true", help="replace an earlier output")
         sub.add_argument("-q", "--quiet", action="store_true", help="print only problems")
     return parser
+
+
+def _add_table_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "long tables", "CSV or Parquet, a row to an entry."
+    ).add_argument
+    add("--modes", type=_names, metavar="COLUMNS", help="the columns of labels: sender,topic,day")
+    add("--value", metavar="COLUMN", help="the column of values; by default, rows are counted")
+    add("--absent", choices=["zero", "missing"], help="what has no row (default zero)")
+    add("--duplicates", choices=["error", "sum", "mean"], help="rows with the same labels")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark of a CSV file")
 
 
 def _add_fit_options(parser: argparse.ArgumentParser, methods: str) -> None:
@@ -85,6 +131,9 @@ def _add_fit_options(parser: argparse.ArgumentParser, methods: str) -> None:
     add("--nonnegative", nargs="?", const=True, help=signs, **modes)
     add("--center", help="subtract the mean across these modes, such as 0,2 or time", **modes)
     add("--scale", help="give each slice of these modes unit root mean square", **modes)
+    add("--loss", help=f"{_LOSSES} (default squared)")
+    add("--weight", metavar="PATH", help="an array of weights that broadcasts against the data")
+    add("--weight-variable", metavar="NAME", help="its name, in that file or else in the data's")
     add("--ridge", type=float, help="a penalty on the factors' squared norms")
     add("--tol", type=float, help="stop at this relative change in the error")
     add("--max-sweeps", type=int, help="stop after this many sweeps")
@@ -100,7 +149,7 @@ def _add_cluster_options(parser: argparse.ArgumentParser, starts: bool) -> None:
     where("--scheduler", metavar="ADDRESS", help="use the Dask scheduler at this address")
     where("--scheduler-file", metavar="FILE", help="use the Dask scheduler that wrote this file")
     if starts:
-        where("--cluster", choices=["local", "slurm", "pbs"], help="start a cluster for this fit")
+        where("--cluster", choices=["local", "slurm", "pbs"], help="start a cluster for this run")
     add("--workers", type=int, help="how many worker processes, or batch jobs")
     add("--threads", type=int, help="of each worker (default 1)")
     add("--worker-memory", metavar="SIZE", help="of each worker (a batch job's default is 4GB)")
@@ -112,9 +161,46 @@ def _add_cluster_options(parser: argparse.ArgumentParser, starts: bool) -> None:
         add("--interface", help="the network interface that batch jobs connect on, such as ib0")
 
 
+def _names(text: str) -> list[str]:
+    return [entry.strip() for entry in text.split(",")]
+
+
+def _mode(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
 def _modes(text: str) -> list[int | str]:
-    entries = [entry.strip() for entry in text.split(",")]
-    return [int(entry) if entry.removeprefix("-").isdecimal() else entry for entry in entries]
+    return [_mode(entry) for entry in _names(text)]
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    """Of a name, which may be empty, and what follows its equals sign."""
+    entries = [entry.rpartition("=") for entry in _names(text)]
+    return [(name.strip(), value.strip()) for name, _, value in entries]
+
+
+def _bounds(text: str) -> list[tuple[str, float]]:
+    return [(name, _number(size)) for name, size in _pairs(text)]
+
+
+def _constraints(text: str) -> dict[int | str, str]:
+    found = {_mode(mode): name for mode, name in _pairs(text)}
+    if "" in found or len(found) < len(_pairs(text)):
+        raise argparse.ArgumentTypeError(f"every entry of {text!r} needs a mode of its own")
+    return found
+
+
+def _region(text: str) -> list[tuple[int | str, slice]]:
+    """A single position keeps its mode, at size 1."""
+    region = []
+    for place, (name, span) in enumerate(_pairs(text)):
+        try:
+            ends = [int(end) if end.strip() else None for end in span.split(":")]
+            part = slice(*ends) if ":" in span else slice(int(span), int(span) + 1 or None)
+        except (ValueError, TypeError):
+            raise argparse.ArgumentTypeError(f"{span!r} is not like 5, 0:10 or 0:10:2") from None
+        region.append((_mode(name) if name else place, part))
+    return region
 
 
 def _number(text: str) -> float:
@@ -126,10 +212,10 @@ def _number(text: str) -> float:
 
 
 def _tucker_rank(text: str) -> int | tuple[int | None, ...] | dict[str, int | None]:
-    entries = [entry.rpartition("=") for entry in text.strip(" ()[]").split(",")]
-    names = [name.strip() for name, _, _ in entries]
+    entries = _pairs(text.strip(" ()[]"))
+    names = [name for name, _ in entries]
     try:
-        ranks = [None if rank.strip().lower() == "none" else int(rank) for _, _, rank in entries]
+        ranks = [None if rank.lower() == "none" else int(rank) for _, rank in entries]
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not like 20, or 20,none,40, or time=20,lat=40"

@@ -6,9 +6,11 @@ from typing import Any
 
 from dask.utils import format_bytes
 
+from dtensor.io.series import bytes_on_disk
 from dtensor.io.urls import redacted
+from dtensor.io.variables import BOUNDS
 from dtensor.models import Model
-from dtensor.models.summary import error_text
+from dtensor.models.summary import error_text, parameters_text, size_text
 
 
 def of_tensor(x: Any) -> dict[str, object]:
@@ -25,7 +27,23 @@ def of_data(x: Any) -> dict[str, object]:
     chunks = getattr(x, "chunks", None)
     if chunks:
         chunks = _by([max(sizes) if isinstance(sizes, tuple) else sizes for sizes in chunks])
-    return of_tensor(x) | {"chunks": chunks}
+    bounds = [(k, v) for k, v in getattr(x, "attrs", {}).items() if k in BOUNDS]
+    bound = ", ".join(f"{key.removeprefix('dtensor_')} {size}" for key, size in bounds)
+    return of_tensor(x) | {"chunks": chunks, "bound": bound or None}
+
+
+def of_arrays(arrays: Mapping[str, Any]) -> dict[str, object]:
+    rows = {name: of_data(field) for name, field in arrays.items()}
+    shown = ("shape", "dtype", "bound")
+    return {name: ", ".join(str(row[k]) for k in shown if row[k]) for name, row in rows.items()}
+
+
+def of_files(output: str, inputs: Sequence[str] = (), x: Any = None) -> dict[str, object]:
+    """The bytes at `output`, against those of the files `inputs` and of their array `x`."""
+    nbytes = bytes_on_disk([output])
+    return {
+        "on disk": nbytes and size_text(nbytes, getattr(x, "nbytes", None), bytes_on_disk(inputs))
+    }
 
 
 def of_model(model: Model) -> dict[str, object]:
@@ -34,7 +52,7 @@ def of_model(model: Model) -> dict[str, object]:
         "model": type(model).__name__.removesuffix("Model"),
         **of_tensor(model),
         "rank": rank if isinstance(rank, int) else ",".join(map(str, rank)).lower(),
-        "parameters": f"{model.size:,} (compression {model.compression_ratio:,.1f}x)",
+        "parameters": parameters_text(model),
         "error": error_text(model, 6),
         "fit": report
         and f"{report.method}, {report.stop_reason}; sweeps {report.sweeps}, "
@@ -49,4 +67,4 @@ def _by(sizes: Sequence[int]) -> str:
 def show(rows: Mapping[str, object]) -> None:
     for name, value in rows.items():
         if value is not None:
-            print(f"{name:<11}{redacted(value) if '://' in str(value) else value}")
+            print(f"{name:<10} {redacted(value) if '://' in str(value) else value}")

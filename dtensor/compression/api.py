@@ -19,16 +19,16 @@ from dtensor.compression.report import Compressed, Variable
 from dtensor.io import as_array, as_dask, opened
 from dtensor.io.datasets import open_dataset
 from dtensor.io.extras import is_from, require
-from dtensor.io.series import bytes_on_disk, is_paths, paths_of
+from dtensor.io.series import Paths, bytes_on_disk, is_paths, paths_of
 from dtensor.io.variables import data_variables
-from dtensor.options import Location
+from dtensor.options import Location, TensorLike
 from dtensor.run.progress import Progress, interactive
 from dtensor.storage import staging
 from dtensor.storage.folder import Folder
 
 
 def compress(
-    x: Any,
+    x: TensorLike | Mapping[Hashable, Any] | Paths,
     path: Location,
     *,
     max_error: Limit = None,
@@ -78,12 +78,16 @@ def compress(
     for source in inputs:
         staging.check_apart(source, target)
     dataset, whole = _as_dataset(x)
-    numeric = {n: v for n, v in dataset.data_vars.items() if v.dtype.kind in "iuf" and v.ndim and v.size}
+    numeric = {
+        n: v for n, v in dataset.data_vars.items() if v.dtype.kind in "iuf" and v.ndim and v.size
+    }
     fields = data_variables({str(n): v for n, v in dataset.variables.items()}) if whole else numeric
     limits = {"max_error": max_error, "rmse": rmse, "max_abs_error": max_abs_error}
     wanted = bounds.assign(limits, numeric, [name for name in fields if name in numeric])
     if not wanted:
-        raise ValueError("There is no variable of real numbers, with two or more modes, to compress.")
+        raise ValueError(
+            "There is no variable of real numbers, with two or more modes, to compress."
+        )
     sources = {name: _dense(dataset[name]) for name in wanted}
     with _destination(target, overwrite) as folder, _bar(progress) as advance:
         variables, nbytes, reads = _write(dataset, sources, wanted, folder, advance)
@@ -98,9 +102,6 @@ def _as_dataset(x: Any) -> tuple[Any, bool]:
         return x, True
     if not isinstance(x, xr.DataArray):
         array = _dense(x)
-        if isinstance(array, np.ma.MaskedArray):
-            gapless = not np.ma.is_masked(array)
-            array = array.data if gapless else array.astype(np.result_type(array.dtype, "f4")).filled(np.nan)
         lazy = array if isinstance(array, np.ndarray) else as_dask(array)
         x = xr.DataArray(lazy, name="data")
     if x.dtype.kind not in "iuf":
@@ -147,7 +148,9 @@ def _write(
     writes = []
     for name, (kind, size) in wanted.items():
         pointwise = kind == "max_abs_error"
-        write = partial(tasks.write, fills=fills[name], pointwise=pointwise, folder=folder, name=name)
+        write = partial(
+            tasks.write, fills=fills[name], pointwise=pointwise, folder=folder, name=str(name)
+        )
         writes.append(Pass(sources[name], layouts[name], write, shares.get(name, size)))
     written = passes.run(writes, "compress", lambda share: advance(bool(surveys) + share))
     for key, content in files.items():

@@ -101,7 +101,7 @@ def _joint(bases: Sequence[Basis]) -> list[int]:
 
 
 def learnt(kind: Kind, columns: Array, precisions: Array) -> Basis:
-    """The basis that begins with about these orthonormal columns, each in steps of 1 / precision."""
+    """The basis that begins with these orthonormal columns, each to within 1 / precision."""
     size = len(columns)
     wanted, turn = columns.T @ fixed(kind, size)[0], np.eye(size)
     directions = np.zeros(wanted.shape, np.int32)
@@ -136,8 +136,8 @@ def _reflect(turn: Array, first: int, direction: Array) -> None:
             source[k] -= weight * image[k]
     for k in range(len(image)):
         image[k] = rest[pivot, k]
-    for row in range(pivot, -1, -1):
-        target, source = rest[row], rest[row - 1] if row else image
+    for to in range(pivot, -1, -1):
+        target, source = rest[to], rest[to - 1] if to else image
         for k in range(len(image)):
             target[k] = source[k]
 

@@ -62,7 +62,9 @@ def assign(
 def _bound(kind: str, size: float) -> Bound:
     size = options.number(size, kind)
     if kind == "max_error" and size >= 1:
-        raise ValueError(f"max_error is relative, and must be below 1, not {size}. For 1%, give 0.01.")
+        raise ValueError(
+            f"max_error is relative, and must be below 1, not {size}. For 1%, give 0.01."
+        )
     return Bound(kind, size)
 
 

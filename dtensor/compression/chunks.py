@@ -12,10 +12,9 @@ from numcodecs import Zstd
 from dtensor.compression import fitting, grid, masks
 from dtensor.compression.form import Form
 from dtensor.compression.scaling import Chunk, Errors, Span
-from dtensor.compression.wire import Damaged, Reader, Writer
+from dtensor.compression.wire import VERSION, Damaged, Reader, Writer
 from dtensor.kernels.products import Array
 
-VERSION = 1
 _MOST_MARKS = 16
 _TIGHT = 0.6  # bits to an entry, from which a grid may be smaller than a Tucker form
 _NO_ERRORS = Errors(0.0, 0.0)
@@ -31,8 +30,8 @@ class Method(IntEnum):
 
 class Encoded(NamedTuple):
     content: bytes
-    count: int
-    """Of entries that are not gaps."""
+    entries: int
+    """That are not gaps."""
     errors: Errors
 
 
@@ -148,7 +147,7 @@ def _may_pack(values: Array, rival: int) -> bool:
 
 
 def _unpack(packed: bytes, shape: tuple[int, ...], dtype: np.dtype, shuffled: bool) -> Array:
-    raw = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
+    raw: Array = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
     try:
         Zstd().decode(packed, raw)
     except (RuntimeError, ValueError) as error:

@@ -12,12 +12,12 @@ from zarr.abc.codec import (
     ArrayBytesCodecPartialEncodeMixin,
 )
 
-from dtensor.compression.wire import Damaged
+from dtensor.compression.wire import VERSION, Damaged
 from dtensor.io.extras import require
 from dtensor.io.urls import redacted
 from dtensor.kernels.products import Array, whole_box
 
-NAME, VERSION = "dtensor.tucker", 1
+NAME = "dtensor.tucker"
 MOST_ENTRIES = 2**24  # in a chunk, which bounds what a decoder allocates
 
 
@@ -50,9 +50,6 @@ class TuckerCodec(
         if kind.kind not in "iuf" or not shape:
             raise ValueError(f"The codec {NAME} holds arrays of real numbers, not of {kind}.")
 
-    def evolve_from_array_spec(self, array_spec: Any) -> Self:
-        return self
-
     def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
         raise NotImplementedError
 
@@ -63,7 +60,9 @@ class TuckerCodec(
     async def _encode_single(self, chunk_data: Any, chunk_spec: Any) -> Any:
         return await asyncio.to_thread(_encode, chunk_data.as_numpy_array(), chunk_spec)
 
-    async def _decode_partial_single(self, byte_getter: Any, selection: Any, chunk_spec: Any) -> Any:
+    async def _decode_partial_single(
+        self, byte_getter: Any, selection: Any, chunk_spec: Any
+    ) -> Any:
         """Zarr would read an absent chunk as fill values. Here, every chunk has been written."""
         name = f"The chunk {redacted(byte_getter)}"
         if (content := await byte_getter.get(prototype=chunk_spec.prototype)) is None:

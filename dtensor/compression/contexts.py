@@ -53,7 +53,7 @@ def as_three_modes(x: Array) -> Array:
 
 
 def fitted(x: Array, trellis: bool, unit: float = 1.0) -> Model:
-    """The model for the array of integers near `x / unit`, by weighted least squares on a sample."""
+    """The model for the integers near `x / unit`, by weighted least squares on a sample."""
     from scipy.optimize import nnls
 
     design, target, busy = _examples(x, x.dtype.type(unit), _SAMPLE)
@@ -68,7 +68,7 @@ def fitted(x: Array, trellis: bool, unit: float = 1.0) -> Model:
             rhs = rows.T @ np.minimum(target * trust, 6) + 10 / len(TAPS)
             lower = np.linalg.cholesky(gram)
             weights = nnls(lower.T, np.linalg.solve(lower, rhs), maxiter=1000)[0] + 1e-9
-            level = design @ weights
+            level = design @ (0.9 * weights + 0.1 / len(TAPS))
     roots = np.rint(15 * np.sqrt(weights / weights.max()))
     shift, floor = (22, 8) if busy > 20_000 else (23, 6) if busy > 1000 else (23, 3)
     return Model((roots * roots).astype(np.float32), shift, floor, trellis)

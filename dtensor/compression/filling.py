@@ -60,7 +60,12 @@ def _coarsen(x: Array, gaps: Array, halved: Array) -> tuple[Array, Array]:
     sums, counts = np.zeros(shape, x.dtype), np.zeros(shape, np.uint8)
     for i in range(x.shape[0]):
         for j in range(x.shape[1]):
-            total, count, row, gap = sums[i >> a, j >> b], counts[i >> a, j >> b], x[i, j], gaps[i, j]
+            total, count, row, gap = (
+                sums[i >> a, j >> b],
+                counts[i >> a, j >> b],
+                x[i, j],
+                gaps[i, j],
+            )
             for k in range(len(row)):
                 if not gap[k]:
                     total[np.uint64(k >> c)] += row[k]

@@ -130,7 +130,7 @@ def _trimmed(core: Array, factors: list[Basis], step: float) -> Array:
     for mode, basis in enumerate(factors):
         used = np.flatnonzero(large.reshape(len(large), -1).any(axis=1))
         kept.append(slice(max(used, default=0) + 1 if basis.is_matrix else core.shape[mode]))
-        large = large.any(axis=0)
+        large = np.asarray(large.any(axis=0))
     return core[tuple(kept)]
 
 

@@ -52,7 +52,9 @@ def _cut(box: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
         shorter = {m: _shorter(chunk[m], box[m], shape[m]) for m, n in enumerate(chunk) if n > 1}
         if size <= _MOST:
             shorter = {
-                m: n for m, n in shorter.items() if chunk[m] > _SIDE and size // chunk[m] * n >= _LEAST
+                m: n
+                for m, n in shorter.items()
+                if chunk[m] > _SIDE and size // chunk[m] * n >= _LEAST
             }
         if not shorter:
             return tuple(chunk)

@@ -1,21 +1,20 @@
 """Everything in a compressed store but the coded chunks, as xarray writes it."""
 
 import json
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import dask.array as da
 import numpy as np
-import zarr
 from zarr.storage import MemoryStore
 
 from dtensor.compression.bounds import Bound
-from dtensor.compression.codec import VERSION, TuckerCodec
-from dtensor.formats.portable import portable
+from dtensor.compression.codec import TuckerCodec
+from dtensor.compression.wire import VERSION
+from dtensor.formats.portable import portable, quiet_zarr
+from dtensor.io.variables import BOUNDS
 
 MARK = "dtensor_compressed"
-_BOUNDS = ("dtensor_max_error", "dtensor_rmse", "dtensor_max_abs_error")
 
 
 def files_of(
@@ -25,7 +24,7 @@ def files_of(
     dataset, encoding = portable(dataset).assign_attrs({MARK: VERSION}), {}
     for name, bound in bounds.items():
         variable = dataset.variables[name]
-        attrs = {key: value for key, value in variable.attrs.items() if key not in _BOUNDS}
+        attrs = {key: value for key, value in variable.attrs.items() if key not in BOUNDS}
         blank = da.empty(variable.shape, chunks=-1, dtype=variable.dtype.newbyteorder("="))
         dataset[name] = variable.copy(data=blank)
         dataset[name].attrs = attrs | {f"dtensor_{bound.kind}": bound.size}
@@ -33,10 +32,7 @@ def files_of(
     for name in dataset.variables.keys() - bounds.keys():
         dataset.variables[name].load()
     found: dict[str, Any] = {}
-    with warnings.catch_warnings():
-        # Zarr warns that consolidated metadata and strings are not yet in its specification.
-        warnings.simplefilter("ignore", zarr.errors.ZarrUserWarning)
-        warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)
+    with quiet_zarr():
         dataset.to_zarr(
             MemoryStore(found), encoding=encoding, compute=False, zarr_format=3, safe_chunks=False
         )

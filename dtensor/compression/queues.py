@@ -29,7 +29,7 @@ Prior = Callable[[int], Array]
 
 @lru_cache(maxsize=1024)
 def tail(mean: float, zeros: float = 0.6) -> Array:
-    """The tokens' probabilities under a heavy-tailed law, by operations that round alike anywhere."""
+    """The tokens' chances under a heavy-tailed law, by operations that round alike anywhere."""
     base = 1 + (EDGES[1:] - 1) / (6 * (mean + 0.35))
     cube = base * base * base
     beyond = np.concatenate([[1.0], mean / (mean + zeros) / (cube * cube)])

@@ -66,7 +66,7 @@ class Chunk:
 
     def scaled(self, precision: type) -> Array:
         """Mapped to [-1, 1], with the gaps filled."""
-        x = np.empty(self.shape, precision)
+        x: Array = np.empty(self.shape, precision)
         _normalise(self.values.ravel(), self.span.centre, self.span.radius, x.reshape(-1))
         if self.gaps is not None:
             filling.fill(x, self.gaps)

@@ -1,6 +1,7 @@
-"""Trellis-coded quantisation (Marcellin and Fischer 1990), which weighs each error against its bits.
+"""Trellis-coded quantisation, which weighs each error against its bits.
 
-At equal size it leaves about a fifth less squared error than rounding does.
+Two quantisers take turns by the parity of their indices, and Viterbi's algorithm finds the
+cheapest path along each row.
 """
 
 import numpy as np

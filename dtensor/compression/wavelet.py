@@ -19,7 +19,9 @@ def _filters() -> tuple[Array, Array]:
         split = (eye + lift * (odd != n % 2) * neighbours) @ split
     split *= 1.149604398860241 ** (1 - 2 * odd)
     merge = np.linalg.inv(split)
-    return np.array([split[10, 10:15], split[11, 11:16]]), np.array([merge[10, 10:15], merge[11, 11:16]])
+    return np.array([split[10, 10:15], split[11, 11:16]]), np.array(
+        [merge[10, 10:15], merge[11, 11:16]]
+    )
 
 
 _SPLIT, _MERGE = _filters()
@@ -78,7 +80,13 @@ def _across_rows(x: Array, out: Array, taps: Array, sources: Array, targets: Arr
     for b in range(len(x)):
         for p in range(len(targets)):
             odd, target = p & 1, np.uint64(targets[p])
-            t0, t1, t2, t3, t4 = taps[odd, 0], taps[odd, 1], taps[odd, 2], taps[odd, 3], taps[odd, 4]
+            t0, t1, t2, t3, t4 = (
+                taps[odd, 0],
+                taps[odd, 1],
+                taps[odd, 2],
+                taps[odd, 3],
+                taps[odd, 4],
+            )
             a4, a3, a2, a1 = sources[p], sources[p + 1], sources[p + 2], sources[p + 3]
             c1, c2, c3, c4 = sources[p + 5], sources[p + 6], sources[p + 7], sources[p + 8]
             own = sources[p + 4]
@@ -107,7 +115,9 @@ def _along_rows(x: Array, out: Array, taps: Array, sources: Array, merging: bool
             for p in range(size):
                 line[p + 4] = x[b, p]
         for p in range(size):
-            near = each[1, p] * (line[p + 3] + line[p + 5]) + each[2, p] * (line[p + 2] + line[p + 6])
+            near = each[1, p] * (line[p + 3] + line[p + 5]) + each[2, p] * (
+                line[p + 2] + line[p + 6]
+            )
             far = each[3, p] * (line[p + 1] + line[p + 7]) + each[4, p] * (line[p] + line[p + 8])
             result[p] = each[0, p] * line[p + 4] + near + far
         if merging:

@@ -3,6 +3,8 @@
 import math
 import struct
 
+VERSION = 1  # of the format
+
 
 class Damaged(ValueError):
     """Bytes that no encoder wrote."""

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import zipfile
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from dtensor.io.hdf5 import open_hdf5
 from dtensor.io.matlab import open_mat5, open_mat73
 from dtensor.io.netcdf import open_netcdf
 from dtensor.io.npy import open_npy
+from dtensor.io.series import Paths, joined, paths_of
 from dtensor.io.tns import open_tns
 from dtensor.io.zarr_store import open_zarr
 
@@ -33,7 +35,7 @@ _OTHERS = {
     rb"SIMPLE  =": "a FITS file",
     rb".{344}n[+i]1\x00": "a NIfTI image",
     rb".{128}DICM": "a DICOM image",
-    rb"PAR1": "a Parquet table (read it with pandas and use dt.from_frame)",
+    rb"PAR1": "a Parquet table (use dt.from_frame, or --modes on the command line)",
     rb"%PDF": "a PDF document",
     rb"%%MatrixMarket": "a Matrix Market file",
     rb"\x1f\x8b": "a gzip archive (unpack it; only .tns.gz is read packed)",
@@ -47,20 +49,26 @@ _OTHERS = {
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: Paths,
     variable: str | None = None,
     *,
+    along: Hashable = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Any:
     """Open a tensor in a file, lazily wherever the format allows.
 
     Parameters
     ----------
-    path : str or path-like
+    path : str, path-like, or a list of them
         A Zarr store (a folder, a zip archive or an fsspec URL), or a local .npy, netCDF,
-        HDF5, .mat or .tns (FROSTT or Tensor Toolbox) file.
+        HDF5, .mat or .tns (FROSTT or Tensor Toolbox) file. The files of a list, or of a local
+        glob, are joined into one array.
     variable : str, optional
         The array's name, such as ``"sst"`` or ``"group/x"``, if the file holds several.
+    along : str or int, optional
+        The dimension or mode that several files continue, or a new name to stack them under. By
+        default, labelled files continue the one dimension whose labels differ, in the order of
+        those labels, and the others are stacked as a new first mode.
     storage_options : dict, optional
         Passed to fsspec for a URL.
 
@@ -75,7 +83,12 @@ def open(
     ValueError
         If the file is of another kind or damaged, or `variable` does not pick one array.
     """
-    name = os.fspath(path).removeprefix("file://")
+    names = paths_of(path)
+    pieces = [_open_one(name, variable, storage_options) for name in names]
+    return pieces[0] if len(pieces) == 1 else joined(pieces, names, along)
+
+
+def _open_one(name: str, variable: str | None, storage_options: dict[str, Any] | None) -> Any:
     if "://" in name:
         return open_zarr(name, variable, storage_options or None)
     if storage_options:
@@ -125,6 +138,6 @@ def _unknown(head: bytes) -> str:
     if b"\x00" in head:
         return "a binary file of unknown format (for raw values, pass an np.memmap)"
     return (
-        "a text file (read a table with pandas and use dt.from_frame; "
+        "a text file (for a table, use dt.from_frame, or --modes on the command line; "
         "name FROSTT coordinate text *.tns)"
     )

@@ -11,8 +11,14 @@ from dtensor.io.extras import is_from, require
 from dtensor.io.packing import FILLS, PACKING, RANGES, SCALING, packing_of
 from dtensor.io.stored import Stored
 
+BOUNDS = ("dtensor_max_error", "dtensor_rmse", "dtensor_max_abs_error")
+"""The attributes with which `compress` records a variable's bound."""
 # Attributes of the CF conventions that name supporting variables.
 _REFERENCES = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures")
+
+
+class SeveralArrays(ValueError):
+    names: list[str]
 
 
 def choose(
@@ -28,10 +34,12 @@ def choose(
         raise ValueError(f"{where} has no array named {variable!r}. Its arrays: {held}.")
     if not tensors:
         raise ValueError(f"{where} holds no numeric array of 2 or more modes. Its arrays: {held}.")
-    raise ValueError(
+    error = SeveralArrays(
         f"{where} holds several arrays: {held}. Pick one with dt.open(path, variable=NAME), "
         "or --variable NAME on the command line."
     )
+    error.names = list(tensors)
+    raise error
 
 
 def data_variables(arrays: Mapping[str, Any]) -> list[str]:
@@ -98,7 +106,9 @@ def labelled(
     decoded = {key: c for key, c in decoded.items() if set(c.dims) <= set(dims)}
     attrs = {k: v for k, v in attrs.items() if k not in (*PACKING, "coordinates")}
     name = f"{name}_values" if name in dims else name
-    return xr.DataArray(chunked(stored), decoded, tuple(dims), name, attrs)
+    # Compressed chunks are slow to decode, so a small region must not take in its neighbours.
+    chunks = stored.chunks if stored.chunks and attrs.keys() & BOUNDS else "auto"
+    return xr.DataArray(chunked(stored, chunks), decoded, tuple(dims), name, attrs)
 
 
 def _decode(xr: Any, name: str, dims: Any, values: Any, attrs: Mapping[str, Any]) -> Any:

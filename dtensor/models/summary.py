@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 import numpy as np
+from dask.utils import format_bytes
 
 from dtensor.formats.factored import Factored
 from dtensor.formats.units import fitted_data
@@ -41,6 +42,23 @@ def error_text(model: Factored, digits: int) -> str:
     return text
 
 
+def parameters_text(model: Factored) -> str:
+    """No ratio: only the input's bytes on disk could make one honest."""
+    return f"{model.size:,} ({format_bytes(model.size * model.dtype.itemsize)})"
+
+
+def size_text(nbytes: int, dense: int | None, files: int | None = None) -> str:
+    """Bytes on disk, against the input as plain arrays and against its own files."""
+
+    def against(other: int, name: str) -> str:
+        ratio = max(other, nbytes) / max(min(other, nbytes), 1)
+        side = "smaller" if nbytes <= other else "larger"
+        return f"{ratio:,.{2 if ratio < 10 else 1}f}x {side} than {name} ({format_bytes(other)})"
+
+    others = {"the input's files": files, "its values": dense}
+    return ", ".join([format_bytes(nbytes), *(against(n, k) for k, n in others.items() if n)])
+
+
 def summary(model: Factored) -> str:
     labels, report = model._labels_or_default(), model.report
     kind = type(model).__name__.removesuffix("Model")
@@ -50,7 +68,7 @@ def summary(model: Factored) -> str:
         "Model": f"{kind}{name}, {model.dtype}",
         "Relative error": error_text(model, 4),
         "Explained variance": None if explained is None else f"{100 * explained:.5g}%",
-        "Parameters": f"{model.size:,} (compression {model.compression_ratio:,.1f}×)",
+        "Parameters": parameters_text(model),
         "Fit": report and f"{report.method}, {report.stop_reason}",
         "Cost": report
         and f"sweeps {report.sweeps}, passes {report.passes:.3g}, {report.seconds:.2g} s",
