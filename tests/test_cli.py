@@ -282,7 +282,8 @@ def test_reconstruct_writes_what_its_name_says(name, tmp_path):
 def test_gaps_never_become_integers(capsys, tmp_path):
     x = planted().to_numpy()
     x[:, 0, 0] = np.nan
-    dt.cp(x, 2).save("gappy")
+    with pytest.warns(dt.UnobservedWarning):
+        dt.cp(x, 2).save("gappy")
     assert main(["reconstruct", "gappy", "-o", "out.npy", "--dtype=int16"]) == 2
     assert "--fill" in capsys.readouterr().err
     assert not (tmp_path / "out.npy").exists()

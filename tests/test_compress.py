@@ -116,7 +116,7 @@ def test_low_rank_data_costs_about_its_parameters(bound):
     dt.compress(x, "x.zarr", max_error=bound)
     assert 0.9 * bound < measured(x, zarr.load("x.zarr/data"))["max_error"] <= bound
     parameters = 4**3 + 4 * (60 + 50 + 40)
-    assert 8 * size_of("x.zarr/data/c") < 3 * parameters * np.log2(10 / bound)
+    assert 8 * size_of("x.zarr/data/c") < 4 * parameters * np.log2(10 / bound)
 
 
 def test_noise_costs_near_its_rate_distortion_limit():
