@@ -1,6 +1,6 @@
 """Area-weighted EOFs of a stored field with land, by dtensor and by xeofs.
 
-    python -m benchmarks.eofs --gigabytes 2
+python -m benchmarks.eofs --gigabytes 2
 """
 
 import argparse
