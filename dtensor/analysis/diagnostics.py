@@ -96,10 +96,10 @@ def _standard(model: Any) -> Kruskal:
 
 
 def score(model: Factored, x: Any, weight: Any = None) -> float:
-    """See `Model.score`."""
+    """The relative error, whatever the model's loss."""
     job, weights = weighted.against(model, x, weight)
     model, tensor = weighted.weighed(model, job.tensor, weights)
-    if model.preprocessing is None and not model.unobserved:
+    if model.preprocessing is None and not model.unobserved and model._link() is None:
         return tensor.measure(model.form)
     return misfit.error_and_norm(model, tensor)[0]
 
@@ -121,6 +121,8 @@ def slice_errors(
 
 def core_consistency(model: Factored, x: Any, weight: Any) -> float:
     """See `CPModel.core_consistency`."""
+    if model._link() is not None:
+        raise ValueError("Core consistency needs a model whose factors multiply out to the data.")
     job, weights = weighted.against(model, x, weight)
     tensor, roots = weighted.as_fitted(model, job.tensor, weights)
     if model.rank ** (order := len(_varying(model.shape))) > _LARGEST_CORE:

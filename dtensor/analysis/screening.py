@@ -8,7 +8,6 @@ from dtensor.analysis.transform import NewSlices
 from dtensor.formats import misfit
 from dtensor.formats.factored import Factored
 from dtensor.kernels.products import Array, unfold
-from dtensor.kernels.rows import times
 
 
 class Screening(NamedTuple):
@@ -31,11 +30,9 @@ def _residuals(slices: NewSlices, scores: Array) -> Array:
     rows, factors = np.nan_to_num(scores) * slices.size, list[Any](slices.form.factors)
     factors[slices.mode] = rows
     kind: Any = type(slices.model)
-    fitted = kind(slices.form.head, factors)
+    fitted = kind(slices.form.head, factors, loss=slices.loss)
     (distances,), _, unit = misfit.squared_errors(fitted, slices.tensor, [(slices.mode,)])
     squares = distances.ravel() / unit / unit
-    if slices.lacking.any():
-        squares += np.vecdot(rows, times(rows, slices.lacking))
     return np.where(np.isnan(scores[:, 0]), np.nan, squares * slices.peak * slices.row_weights)
 
 

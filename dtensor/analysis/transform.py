@@ -1,11 +1,12 @@
-"""Least-squares factor rows for new slices."""
+"""The factor rows that best fit new slices."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dtensor.analysis import weighted
+from dtensor.analysis import absent, deviance, weighted
 from dtensor.blocked import BlockedTensor, serial_blas
 from dtensor.blocked.derived import unchanged
 from dtensor.blocked.questions import Output
@@ -38,33 +39,32 @@ class NewSlices:
         rows = matching_rows(model.labels, job.labels, mode)
         needed = [len(rows[m]) if m in rows else n for m, n in enumerate(model.shape)]
         job.require_slices(needed, mode, "The new data")
+        tensor, self.loss = job.tensor, model.loss and absent.required(model.loss)
+        if rows and tensor.is_sparse and not tensor.has_gaps:
+            tensor, rows = _with_zeros(tensor, rows, model.shape)
         weights = weighted.weights_for_new(model, job, weight, mode, rows)
+        weights = replace(weights, profiles=tuple(_padded(p, tensor) for p in weights.profiles))
         self.peak = weights.peak
 
-        whole = _design(in_double(model.form), mode, job.tensor)
-        self.size = float(np.abs(whole.head).max()) or 1.0
+        form = take(_design(in_double(model.form), mode, tensor), rows)
+        self.size = 1.0 if self.loss else float(np.abs(form.head).max()) or 1.0
         """Of the model. It is set aside, so that Gram matrices stay in range in any units."""
-        whole = type(whole)(whole.head / self.size, list[Any](whole.factors))
-        roots = weights.roots() if weighted.must_absorb(weights, job.tensor) else {}
+        roots = weights.roots() if not self.loss and weighted.must_absorb(weights, tensor) else {}
         with serial_blas():
-            self.tensor = _as_fitted(model, job.tensor, mode, rows, weights, roots)
+            tensor = _as_fitted(model, tensor, mode, rows, weights, roots)
         self.row_weights = roots.pop(mode, np.ones(1)).ravel() ** 2
         """Those that the tensor does not carry."""
-        self.tensor = weighted.absorbed(self.tensor, roots)
-        self.form = times_rows(take(whole, rows), roots)
-        self.lacking = np.zeros(())
-        """The Gram matrix of the labels that a sparse tensor lacks, which are slices of zeros."""
-        if rows and self.tensor.is_sparse and not self.tensor.has_gaps:
-            own = weighted.weights_for_new(model, job, None, mode, {}) if weight is None else None
-            whole = times_rows(whole, own.roots() if own else {})
-            self.lacking = _gram(whole, mode) - _gram(take(whole, rows), mode)
+        self.tensor = weighted.absorbed(tensor, roots)
+        self.form = times_rows(type(form)(form.head / self.size, list[Any](form.factors)), roots)
 
     def solve(self) -> Array:
         """The best rows, in the model's units."""
+        nonnegative = self.mode in self.model.nonnegative
         with serial_blas():
+            if self.loss:
+                return deviance.best_rows(self.tensor, self.form, self.mode, self.loss, nonnegative)
             gram, rhs, unit = _equations(self.tensor, self.form, self.mode)
-            nonnegative = self.mode in self.model.nonnegative
-            scores = solve_rows(gram + self.lacking, rhs, np.zeros_like(rhs), nonnegative)
+            scores = solve_rows(gram, rhs, np.zeros_like(rhs), nonnegative)
         if gram.ndim == 3:
             scores[~gram.any(axis=(1, 2))] = np.nan
         scores[np.broadcast_to(self.row_weights == 0, len(scores))] = np.nan
@@ -98,6 +98,28 @@ def _with_mode(model: Factored, new: Any, mode: int) -> Any:
     if len(as_array(new).shape) == model.ndim - 1:
         return as_dask(new)[(slice(None),) * mode + (None,)]
     return new
+
+
+def _with_zeros(
+    tensor: BlockedTensor, rows: dict[int, Array], shape: tuple[int, ...]
+) -> tuple[BlockedTensor, dict[int, Array]]:
+    """The labels that a sparse tensor lacks are slices of zeros. They are put at its end."""
+    import sparse
+
+    array, rows = tensor.source.array, dict(rows)
+    for mode, found in rows.items():
+        if len(lacking := np.setdiff1d(np.arange(shape[mode]), found)):
+            sizes = tuple(len(lacking) if m == mode else n for m, n in enumerate(array.shape))
+            zeros = sparse.zeros(sizes, array.dtype)
+            array = np.concatenate([array, zeros if tensor.source.local else as_dask(zeros)], mode)
+            rows[mode] = np.concatenate([found, lacking])
+    return Job(array).tensor, rows
+
+
+def _padded(profile: Array, tensor: BlockedTensor) -> Array:
+    """Slices of zeros that came without a weight count in full."""
+    more = [(0, size - n if n > 1 else 0) for n, size in zip(profile.shape, tensor.shape)]
+    return np.pad(profile, more, constant_values=1)
 
 
 def _design(form: Form, mode: int, tensor: BlockedTensor) -> Form:

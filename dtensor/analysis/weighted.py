@@ -121,7 +121,7 @@ def weighed(
     model: Factored, tensor: BlockedTensor, weights: Weighting
 ) -> tuple[Factored, BlockedTensor]:
     """A model and a tensor whose distance is the weighted one, but for the weights' peak."""
-    if not must_absorb(weights, tensor):
+    if model._link() or not must_absorb(weights, tensor):
         return model, weights.apply(tensor)
     roots = weights.roots()
     context = model._context() | {"unobserved": uncovered(model.unobserved, roots)}
@@ -130,10 +130,10 @@ def weighed(
 
 
 def as_fitted(
-    model: Factored, tensor: BlockedTensor, weights: Weighting
+    model: Factored, tensor: BlockedTensor, weights: Weighting, absorb: bool = True
 ) -> tuple[BlockedTensor, dict[int, Array]]:
     """The data centred, scaled and weighted; and the roots of the weights that it has absorbed."""
-    roots = weights.roots() if weights.is_product else {}
+    roots = weights.roots() if absorb and weights.is_product else {}
     tensor = hide(weights.apply(tensor, profiles=not roots), uncovered(model.unobserved, roots))
     if model.preprocessing is not None:
         tensor = model.preprocessing.apply(tensor)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from dtensor.formats.labels import Labels
 from dtensor.formats.report import Report
-from dtensor.formats.units import Preprocessing
+from dtensor.formats.units import Link, Preprocessing
 from dtensor.kernels.forms import Form, Kruskal
 from dtensor.kernels.products import Array
 
@@ -122,6 +122,10 @@ class Factored(ABC):
         """The offset and the scale, either of which may be `None`, and then the masks."""
         units = self.preprocessing or Preprocessing()
         return [units.offset, units.scale, *self.unobserved]
+
+    def _link(self) -> Link:
+        """From the product of the factors to the expected data, if the loss tells them apart."""
+        return self.loss.mean if self.loss is not None and self.loss.has_link else None
 
     def _observed_factor(self, mode: int) -> Array:
         """A copy, with NaN in the rows of slices that were never observed."""

@@ -2,7 +2,6 @@
 
 import math
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -11,7 +10,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from dtensor.formats.units import restore
+from dtensor.formats.units import Link, restore
 from dtensor.formats.values import Values
 from dtensor.io import as_array
 from dtensor.io.chunking import chunked
@@ -41,11 +40,9 @@ def in_modest_chunks(x: Any) -> da.Array:
         return chunked(array)
 
 
-def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da.Array:
-    """The dense tensor, in tasks that each get only the factor rows of their own block.
-
-    `overlays` are an offset, a scale and any masks, as `restore` takes them.
-    """
+def reconstruct(values: Values, chunks: Any) -> da.Array:
+    """The dense tensor, in tasks that each get only the factor rows of their own block."""
+    form = values.form
     first, order = form.head, len(form.factors)
     chunks = normalize_chunks(chunks, form.shape, dtype=first.dtype)
     # Index n is mode n of the result, and the indices from `order` up are summed over.
@@ -67,7 +64,7 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
     operands = [*operand(first, first_index)]
     for mode, factor in enumerate(form.factors):
         operands += operand(factor, [mode, inner[mode]])
-    for overlay in overlays:
+    for overlay in values.overlays:
         operands += operand(overlay, list(range(order)))
     return da.blockwise(
         _block,
@@ -75,6 +72,7 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
         *operands,
         kind=type(form),
         order=order,
+        link=values.link,
         name=f"reconstruct-{uuid.uuid4().hex}",
         meta=np.empty((0,) * order, first.dtype),
         align_arrays=False,
@@ -82,7 +80,7 @@ def reconstruct(form: Form, chunks: Any, overlays: Sequence[Array | None]) -> da
     )
 
 
-def _block(first: Array, *rest: Any, kind: type[Form], order: int) -> Array:
+def _block(first: Array, *rest: Any, kind: type[Form], order: int, link: Link) -> Array:
     values = kind(first, rest[:order]).dense()
     offset, scale, *masks = rest[order:]
-    return restore(values, first.dtype, offset, scale, masks)
+    return restore(values, first.dtype, offset, scale, masks, link)

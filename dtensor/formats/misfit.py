@@ -10,12 +10,15 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.questions import Output
 from dtensor.blocked.totals import Tile, survey, totals
 from dtensor.formats.factored import Factored
-from dtensor.formats.units import Preprocessing, hide, refuse_filling_zeros, times_rows
+from dtensor.formats.units import Link, Preprocessing, hide, refuse_filling_zeros, times_rows
+from dtensor.formats.values import Values
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form, Kruskal, in_double
-from dtensor.kernels.products import Array, Box, energy, expand, khatri_rao
+from dtensor.kernels.products import Array, Box, boxes, energy, expand, khatri_rao, run_shape
 from dtensor.kernels.sparse import Entries
+
+_PIECE_ENTRIES = 2**18
 
 
 def squared_errors(
@@ -27,24 +30,28 @@ def squared_errors(
     times the unit.
     """
     units = model.preprocessing or Preprocessing()
-    form = in_double(model.form)
+    form, link = in_double(model.form), model._link()
     zeros = tensor.is_sparse and not tensor.has_gaps
     if units.offset is not None:
         refuse_filling_zeros(tensor)
     tensor = hide(tensor, model.unobserved)
-    if zeros and not any(keeps) and len(units.scaled) < 2:  # keeps the digits of a close fit
+    if zeros and not any(keeps) and len(units.scaled) < 2 and link is None:
+        # This keeps the digits of a close fit.
         form = _times_scale(form, units)
         sums, unit = survey(tensor, _distance, [Output((), ())] * 2, lambda box: (form.cut(box),))
         return sums[:1], sums[1:], unit
 
     def cut(box: Box) -> tuple[Any, ...]:
-        return form.cut(box), cells.cut(units.offset, box), cells.cut(units.scale, box)
+        return form.cut(box), cells.cut(units.offset, box), cells.cut(units.scale, box), link
 
     sums, unit = totals(tensor, _squares, [keeps, keeps, keeps if zeros else []], cut)
     distances, energies, stored = (sums[i * len(keeps) :][: len(keeps)] for i in range(3))
     for i, kept in enumerate(keeps if zeros else []):
         # The absent entries add the rest of the model's own squares.
-        whole = _scaled_energies(form, units, unit, kept, tensor)
+        if link is None:
+            whole = _scaled_energies(form, units, unit, kept, tensor)
+        else:
+            whole = _expanded_energies(Values(form, model._overlays(), link), kept) * unit**2
         distances[i] = distances[i] + np.maximum(whole - stored[i], 0)
     return distances, energies, unit
 
@@ -82,9 +89,21 @@ def _scaled_energies(
     return cells.total(each * scale**2, each, kept)
 
 
-def _squares(tile: Tile, form: Form, offset: Any, scale: Any) -> list[Any]:
+def _expanded_energies(values: Values, kept: Modes) -> Array:
+    """`slice_energies` of values that are not multilinear, and so must all be computed."""
+    sums: Any = np.zeros(cells.kept_shape(values.shape, kept))
+    for box in boxes(values.shape, run_shape(values.shape, _PIECE_ENTRIES)):
+        piece, own = values[box], np.asarray(cells.cut(sums, box))
+        own += cells.total(cells.Squares(piece), piece, kept)
+    return sums
+
+
+def _squares(tile: Tile, form: Form, offset: Any, scale: Any, link: Link) -> list[Any]:
     block, centred = tile.block, tile.values
-    model = cells.evaluate(form.times(tile.unit) if scale is None else form, block)
+    if link is not None:
+        model = link(cells.evaluate(form, block)) * (tile.unit if scale is None else 1.0)
+    else:
+        model = cells.evaluate(form.times(tile.unit) if scale is None else form, block)
     if scale is not None:
         model *= cells.spread(scale * tile.unit, block)
     stored = [np.square(model)] if isinstance(block, Entries) else []

@@ -1,6 +1,6 @@
 """Between a model's factored tensor and the data's own units."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,8 @@ from dtensor.kernels.products import Array
 
 if TYPE_CHECKING:
     from dtensor.blocked import BlockedTensor
+
+Link = Callable[[Array], Array] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +95,12 @@ def times_rows(form: Form, rows: Mapping[int, Array]) -> Form:
     return type(form)(head, factors)
 
 
-def restore(values: Any, dtype: DTypeLike, offset: Any, scale: Any, masks: Sequence[Any]) -> Any:
+def restore(
+    values: Any, dtype: DTypeLike, offset: Any, scale: Any, masks: Sequence[Any], link: Link = None
+) -> Any:
     """A model's `values`, which this may overwrite, in the data's units and with NaN in `masks`."""
+    if link is not None:
+        values = np.asarray(link(values), dtype)[()]
     if offset is None and scale is None and not masks:
         return values
     values = np.asarray(values, None if offset is None else np.float64)

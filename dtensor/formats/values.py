@@ -8,7 +8,7 @@ import numpy as np
 
 from dtensor.formats.indexing import select
 from dtensor.formats.labels import Labels
-from dtensor.formats.units import restore, rows_of
+from dtensor.formats.units import Link, restore, rows_of
 from dtensor.kernels.forms import Form, take
 from dtensor.kernels.products import Array
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class Values:
     """Indexed like an array. `overlays` are an offset, a scale and masks, as for `restore`."""
 
-    def __init__(self, form: Form, overlays: Sequence[Array | None]) -> None:
-        self.form, self.overlays = form, overlays
+    def __init__(self, form: Form, overlays: Sequence[Array | None], link: Link) -> None:
+        self.form, self.overlays, self.link = form, overlays, link
         self.shape, self.ndim, self.dtype = form.shape, len(form.factors), form.head.dtype
 
     def __getitem__(self, key: Any) -> Any:
@@ -28,12 +28,12 @@ class Values:
         offset, scale, *masks = (
             None if a is None else np.broadcast_to(a, self.shape)[key] for a in self.overlays
         )
-        return restore(values, self.dtype, offset, scale, masks)
+        return restore(values, self.dtype, offset, scale, masks, self.link)
 
     def take(self, rows: Mapping[int, Array]) -> "Values":
         """Those of the given rows of some modes."""
         overlays = [None if a is None else rows_of(a, rows) for a in self.overlays]
-        return Values(take(self.form, rows), overlays)
+        return Values(take(self.form, rows), overlays, self.link)
 
     def chosen(self, labels: Labels, choose: Callable[[Any], Any]) -> "xarray.DataArray":
         """What `choose`, a call of xarray's `sel` or `isel`, would give for the whole tensor.

@@ -16,6 +16,8 @@ from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
 from dtensor.models.saving import KIND, pack
 from dtensor.models.summary import summary
+from dtensor.objectives import as_loss
+from dtensor.objectives.losses import Loss
 from dtensor.options import Location, TensorLike
 
 if TYPE_CHECKING:
@@ -96,7 +98,7 @@ class Model(Factored):
         )
 
     def _values(self) -> Values:
-        return Values(self.form, self._overlays())
+        return Values(self.form, self._overlays(), self._link())
 
     def at(self, places: Any) -> Array:
         """The model's values at scattered places, such as the rows of a test set.
@@ -161,7 +163,7 @@ class Model(Factored):
         """
         from dtensor.formats.lazy import reconstruct
 
-        return reconstruct(self.form, self._chunks(chunks), self._overlays())
+        return reconstruct(self._values(), self._chunks(chunks))
 
     def to_xarray(self, chunks: Any = "auto") -> "xarray.DataArray":
         """The lazy reconstruction with the input's dimensions, coordinates, name and attributes.
@@ -252,11 +254,16 @@ class Model(Factored):
         self._check_shape(data.shape)
         return data - self.to_dask(data.chunks)
 
-    def score(self, x: TensorLike, *, weight: TensorLike | None = None) -> float:
+    def score(
+        self, x: TensorLike, *, weight: TensorLike | None = None, loss: str | Loss | None = None
+    ) -> float:
         """The relative error ‖x - model‖ / ‖x‖, in the data's own units, from one pass over `x`.
 
         Entries that are missing in `x`, or NaN in the model, are left out. The norms are
         weighted as in the fit.
+
+        A model with another loss gives instead that loss's weighted mean over the observed
+        entries, after any centring and scaling. With gaps or weights that takes a second pass.
 
         Parameters
         ----------
@@ -264,10 +271,16 @@ class Model(Factored):
             Any input that a fit accepts, with the model's shape.
         weight : array, optional
             Instead of the fit's weights, and as `dtensor.tucker` takes them. 1 means none.
+        loss : str or Loss, optional
+            Instead of the fit's. "squared" gives the relative error of any model.
         """
+        from dtensor.analysis.deviance import mean_loss
         from dtensor.analysis.diagnostics import score
 
-        return score(self, x, weight)
+        chosen = self.loss if loss is None else as_loss(loss)
+        if isinstance(loss, str) and loss == getattr(self.loss, "name", None):
+            chosen = self.loss  # with the settings that the fit estimated
+        return score(self, x, weight) if chosen is None else mean_loss(self, x, weight, chosen)
 
     def save(
         self,
@@ -301,6 +314,7 @@ class Model(Factored):
         Gaps and the model's unobserved places are left out, a non-negative mode stays so, and
         the model's weights, centring and scaling are applied. Offsets and scales that belong to
         single slices of `mode` are measured on the new ones, which costs a further pass.
+        Under another loss than least squares, the rows minimise that, at a pass for each step.
 
         Parameters
         ----------
@@ -418,6 +432,11 @@ def _plain(model: Model) -> Form:
         raise ValueError(
             "The other library has no place for this model's centring or scaling. To convert the "
             f"model of the preprocessed data, convert {type(model).__name__}(*model)."
+        )
+    if model._link() is not None:
+        raise ValueError(
+            "Under this model's loss the factors do not multiply out to the data, and the other "
+            f"library would not know. To accept that, convert {type(model).__name__}(*model)."
         )
     if model.unobserved:
         raise ValueError(

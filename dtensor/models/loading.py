@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dtensor.analysis.absent import AbsentLoss
 from dtensor.formats.labels import Coordinate, Labels
 from dtensor.formats.report import Report
 from dtensor.formats.units import Preprocessing
@@ -10,12 +11,14 @@ from dtensor.kernels.products import Array
 from dtensor.models.cp import CPModel
 from dtensor.models.saving import KIND
 from dtensor.models.tucker import TuckerModel
+from dtensor.objectives import restored
+from dtensor.objectives.losses import Loss
 from dtensor.options import Location
 from dtensor.storage.encoding import decode
 
 
 def load(
-    path: Location, *, storage_options: Mapping[str, Any] | None = None
+    path: Location, *, loss: Loss | None = None, storage_options: Mapping[str, Any] | None = None
 ) -> TuckerModel | CPModel:
     """Read a model that `save` wrote, and check it against its checksums.
 
@@ -23,6 +26,8 @@ def load(
     ----------
     path : str or path
         A folder, or an fsspec URL.
+    loss : Loss, optional
+        Your own loss, if the model was fitted with one. Only its name is saved.
     storage_options : mapping, optional
         Passed to the URL's file system.
 
@@ -35,7 +40,14 @@ def load(
     """
     from dtensor.storage import bundle
 
-    return unpack(*bundle.read(bundle.Folder(path, storage_options), KIND))
+    model = unpack(*bundle.read(bundle.Folder(path, storage_options), KIND))
+    if loss is not None:
+        if not isinstance(model.loss, AbsentLoss):
+            raise ValueError("This model was not fitted with a loss of your own, so give no loss.")
+        if not isinstance(loss, Loss) or loss.has_link != model.loss.has_link:
+            raise ValueError(f"loss must be the {model.loss.called} of the fit, not {loss!r}.")
+        model.loss = loss
+    return model
 
 
 def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerModel | CPModel:
@@ -58,6 +70,8 @@ def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerMo
         units = Preprocessing(*modes, arrays.get("offset"), arrays.get("scale"))
     masks = [arrays[f"unobserved_{n}"] for n in range(fields.get("unobserved", 0))]
     count = fields.get("weighting", 0)
+    if (loss := fields.get("loss")) is not None:
+        loss = AbsentLoss(loss["own"], loss["has_link"]) if "own" in loss else restored(**loss)
     return model(
         arrays[first],
         factors,
@@ -68,4 +82,5 @@ def unpack(arrays: Mapping[str, Array], metadata: Mapping[str, Any]) -> TuckerMo
         unobserved=masks,
         nonnegative=fields.get("nonnegative", ()),
         weighting=None if count is None else [arrays[f"weighting_{n}"] for n in range(count)],
+        loss=loss,
     )

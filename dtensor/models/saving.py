@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from dtensor.analysis.absent import AbsentLoss
 from dtensor.formats.factored import Factored
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
+from dtensor.objectives import is_named
+from dtensor.objectives.losses import Loss
 from dtensor.storage.encoding import encode
 
 KIND = "model"
@@ -44,5 +47,14 @@ def pack(model: Factored) -> tuple[dict[str, Array], dict[str, Any]]:
         "unobserved": len(model.unobserved),
         "nonnegative": list(model.nonnegative),
         "weighting": None if model.weighting is None else len(model.weighting),
+        "loss": model.loss and _described(model.loss),
     }
     return arrays, encode(metadata, arrays)
+
+
+def _described(loss: Loss) -> dict[str, Any]:
+    """A user's own loss is code, which is never saved."""
+    if is_named(loss):
+        return {"name": loss.name, "settings": loss.settings()}
+    own = loss.called if isinstance(loss, AbsentLoss) else type(loss).__name__
+    return {"own": own, "has_link": bool(loss.has_link)}

@@ -11,7 +11,7 @@ from scipy.special import ndtr, stdtrit
 from tqdm.auto import tqdm
 
 from dtensor import options
-from dtensor.analysis import plot, weighted
+from dtensor.analysis import absent, plot, weighted
 from dtensor.blocked import as_blocked
 from dtensor.kernels.forms import take
 from dtensor.kernels.products import Array
@@ -138,6 +138,8 @@ def bootstrap(
             "rotated freely, so their entries have no intervals."
         )
     check_options(fitting, _FROM_THE_MODEL, "bootstrap")
+    if model.loss is not None and "loss" not in fitting:
+        absent.required(model.loss)
     mode, n = model._mode(mode), options.integer(n, "n", 2)
     if (count := model.shape[mode]) < 3:
         raise ValueError(f"Resampling needs at least 3 slices, and this mode has {count}.")
