@@ -75,11 +75,16 @@ def aligned_with(reference: CPModel, model: CPModel, mode: int) -> tuple[CPModel
     _, (_, order) = factor_match_score(
         reference.form, model.form, weights=False, skip=mode, return_matching=True
     )
-    factors, congruence = [f[:, order] for f in model.factors], np.ones(len(order))
+    factors = [f[:, order] for f in model.factors]
+    cosines = np.ones((model.ndim, len(order)))
     for other in (m for m in range(model.ndim) if m != mode):
         ours, theirs = (unit_columns(f)[0] for f in (reference.factors[other], factors[other]))
-        cosines = np.vecdot(ours, theirs)
-        for flipped in other, mode:
-            factors[flipped] *= np.where(cosines < 0, -1, 1).astype(model.dtype)
-        congruence *= np.abs(cosines).clip(max=1)
+        cosines[other] = np.vecdot(ours, theirs)
+    signs = np.where(cosines < 0, -1, 1)
+    # An odd sign goes to `mode` if that may have one, or else back to the least sure column.
+    doubts = np.where(cosines < 0, cosines, -np.inf)
+    carrier = doubts.argmax(axis=0) if mode in model.nonnegative else mode
+    signs[carrier, np.arange(len(order))] *= signs.prod(axis=0)
+    factors = [f * each.astype(model.dtype) for f, each in zip(factors, signs)]
+    congruence = np.abs(cosines.prod(axis=0)).clip(max=1)
     return CPModel(model.weights[order], factors, **model._context()), congruence
