@@ -15,6 +15,7 @@ from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tensor import BlockedTensor
 from dtensor.kernels import sketches
+from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, Box, volume
 from dtensor.kernels.sketches import Index
 
@@ -69,8 +70,17 @@ def _interval(marks: Array, spots: Array) -> Array:
     return np.searchsorted(marks, np.minimum(spots, np.nextafter(marks[-1], 0)), "right") - 1
 
 
-def sampled_mttkrp(tensor: BlockedTensor, mode: int, index: Index, rows: Array) -> Array:
-    """The fibres along `mode` at `index`, times `rows`. Reads only the pencils that hold them."""
+def sampled_mttkrp(
+    tensor: BlockedTensor, mode: int, index: Index, rows: Array, model: Kruskal | None = None
+) -> Array:
+    """The fibres along `mode` at `index`, times `rows`. Reads only the pencils that hold them.
+
+    With a `model`, they are the fibres of the tensor's `misfit`.
+    """
+    if model is not None and tensor.source.resident:  # a tile's misfit would be formed whole
+        tensor.meter.charge(len(rows) * tensor.shape[mode] / tensor.size)
+        return sketches.sampled_misfit(tensor.source.array, tensor.scale, model, mode, index, rows)
+    tensor = tensor if model is None else tensor.misfit(model)
     source = tensor.source
     if source.local:
         return _from_memory(tensor, mode, index, rows)

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from dtensor.kernels.dense import DenseBlock
+from dtensor.kernels.forms import Kruskal
+from dtensor.kernels.gaps import misfit, with_nan
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.reading import peak
 from dtensor.kernels.sparse import SparseBlock
@@ -16,6 +19,11 @@ Index = Sequence[Array]
 """Positions, as one array of indices per mode."""
 
 _PIECE = 2**17  # entries that are gathered and multiplied while they are in the cache
+
+
+def terms(factors: Sequence[Array], positions: Index) -> Array:
+    """The rows of the factors' Khatri-Rao product at `positions`."""
+    return reduce(np.multiply, [f.take(i, axis=0) for f, i in zip(factors, positions)])
 
 
 def sampled_mttkrp(
@@ -30,6 +38,19 @@ def sampled_mttkrp(
     _check(block, box)
     pieces = _pieces(len(rows), block.values.shape[mode])
     return [_product(block, mode, (([i[p] for i in index], rows[p]) for p in pieces))]
+
+
+def sampled_misfit(
+    values: Array, scale: float, model: Kruskal, mode: int, index: Index, rows: Array
+) -> Array:
+    """`sampled_mttkrp` of scale·values − model, with zeros in the gaps."""
+    fibres, total = np.moveaxis(values, mode, -1), np.zeros((values.shape[mode], rows.shape[1]))
+    others = [f for m, f in enumerate(model.factors) if m != mode]
+    for piece in _pieces(len(rows), values.shape[mode]):
+        places = [i[piece] for i in index]
+        part = Kruskal(model.weights, [terms(others, places), model.factors[mode]])
+        total += np.asarray(misfit(with_nan(fibres[tuple(places)]), part, scale)).T @ rows[piece]
+    return total
 
 
 def hashed_mttkrp(

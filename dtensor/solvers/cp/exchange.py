@@ -14,8 +14,9 @@ from dtensor.blocked import BlockedTensor, sketching
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.kernels.rows import pseudo_inverse
+from dtensor.kernels.sketches import terms
 from dtensor.solvers.cp.als import normalized
-from dtensor.solvers.cp.probe import Probe, terms
+from dtensor.solvers.cp.probe import Probe
 from dtensor.solvers.cp.starts import by_idleness, random_start
 
 _PIVOTS = 8
@@ -32,8 +33,8 @@ def exchanged(
     """
     rank = len(model.weights)
     step = math.ceil(32 * len(probe.values) * (rank + _PIVOTS) / tensor.budget.room)
-    positions, values = [i[::step] for i in probe.positions], probe.values[::step]
-    design = terms(model.factors, positions)
+    probe = probe.cut(slice(None, None, step))
+    positions, values, design = probe.positions, probe.values, probe.design(model.factors)
     residual = values - design @ model.weights
     squares = residual**2 if residual.any() else np.ones(len(values))
     pivots = rng.choice(len(values), _PIVOTS, p=squares / squares.sum())
@@ -41,7 +42,7 @@ def exchanged(
         crosses = random_start(tensor.shape, _PIVOTS, rng).factors
     else:
         crosses = _crosses(tensor, model, [i[pivots] for i in positions])
-    offers = terms(crosses, positions)
+    offers = probe.design(crosses)
     offers[pivots] = 0  # each fits its own pivot, whatever it is worth elsewhere
     gains = (residual @ offers) ** 2 / np.vecdot(offers.T, offers.T).clip(1e-300)
     best = np.argmax(gains)
@@ -60,6 +61,9 @@ def _crosses(tensor: BlockedTensor, model: Kruskal, pivots: list[Array]) -> Sequ
     crosses = []
     for mode, factor in enumerate(model.factors):
         index = pivots[:mode] + pivots[mode + 1 :]
+        if tensor.has_gaps:
+            crosses.append(sketching.sampled_mttkrp(tensor, mode, index, np.eye(_PIVOTS), model))
+            continue
         rows = terms([f for m, f in enumerate(model.factors) if m != mode], index)
         fibres = sketching.sampled_mttkrp(tensor, mode, index, np.eye(_PIVOTS))
         crosses.append(fibres - factor @ (rows * model.weights).T)

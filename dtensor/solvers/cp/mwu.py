@@ -137,7 +137,7 @@ class Mwu(SketchedSolver):
         self.prior = -2 * np.log(self.work) * settings.learn
 
     def sweep(self, state: State | None, number: int) -> State:
-        model, carry = (self.start, {}) if state is None else (state.form, dict(state.carry))
+        model, carry = (self.first(), {}) if state is None else (state.form, dict(state.carry))
         gauge, meter = self.gauge(carry, 1.0), self.tensor.meter
         before, rng = meter.passes, self.rng(CHOICE, number)
         error = carry["sampled"] if "sampled" in carry else gauge(model)
@@ -210,7 +210,7 @@ class Mwu(SketchedSolver):
         """
         began, sweeps = time.perf_counter(), 1
         if arm == self.exact:
-            state = self.exact_sweep(model)
+            state = self.exact_sweep(model, error)
             sampled = state.error if self.tensor.is_sparse else gauge(state.form)
         else:
             for sweeps in range(1, self._patience(arm, spent) + 1):
@@ -246,14 +246,14 @@ class Mwu(SketchedSolver):
             return state
         if not tensor.meter.allows((1 + _RECOVERY) * (tensor.ndim + 1)):
             return state
-        probe = Probe(carry["positions"], carry["values"])
+        probe = Probe.carried(carry)
         blind = state.error > _HOPELESS * carry["sampled"]
         model = exchanged(tensor, state.form, probe, blind, rng)
         if model is not None and probe.error(model) < _HOPELESS * max(
             carry["sampled"], state.error
         ):
             for _ in range(_RECOVERY):
-                other = self.exact_sweep(model)
+                other = self.exact_sweep(model, state.error)
                 model = other.form
                 if other.error < (1 - _STALLED) * state.error:
                     carry["sampled"] = probe.error(model)

@@ -1,44 +1,57 @@
 """A fixed sample of entries, read once, that estimates the error of any CP model."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor, sketching
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array, energy
+from dtensor.kernels.sketches import terms
 
 _ENTRIES = 2**15  # tell apart errors that differ by about 0.1%
 _CHUNKS = 64
 _PIECE = 2**16
 
 
-def terms(factors: Sequence[Array], positions: Sequence[Array]) -> Array:
-    """The rows of the factors' Khatri-Rao product at `positions`."""
-    return reduce(np.multiply, [f.take(i, axis=0) for f, i in zip(factors, positions)])
-
-
 class Probe(NamedTuple):
     positions: Sequence[Array]
     values: Array
+    """Times `roots`."""
+    roots: Array | None = None
+    """Of the entries' weights, if they have any."""
+
+    @classmethod
+    def carried(cls, carry: Mapping[str, Any]) -> Self:
+        return cls(*map(carry.get, cls._fields))
+
+    def cut(self, part: slice) -> Self:
+        roots = None if self.roots is None else self.roots[part]
+        return type(self)([i[part] for i in self.positions], self.values[part], roots)
+
+    def design(self, factors: Sequence[Array]) -> Array:
+        """The matrix that a model's weights multiply to give its own `values`."""
+        rows = terms(factors, self.positions)
+        return rows if self.roots is None else rows * self.roots[:, None]
 
     def error(self, model: Kruskal) -> float:
         """The relative error on these entries."""
         distance, step = 0.0, max(_PIECE // len(model.weights), 1)
         for start in range(0, len(self.values), step):
-            part = slice(start, start + step)
-            fitted = terms(model.factors, [i[part] for i in self.positions]) @ model.weights
-            distance += energy(fitted - self.values[part])
+            part = self.cut(slice(start, start + step))
+            distance += energy(part.design(model.factors) @ model.weights - part.values)
         # Zeros alone say nothing, so no model may seem better than another on them.
         return math.sqrt(distance / norm) if (norm := energy(self.values)) else 1.0
 
 
 def read_probe(tensor: BlockedTensor, share: float, most: float, rng: np.random.Generator) -> Probe:
     """Entries drawn uniformly, from `share` of the chunks if those are many, in `most` passes."""
-    count = min(_ENTRIES, tensor.budget.room // (8 * (tensor.ndim + 1)))
+    count = min(
+        round(_ENTRIES * tensor.size / tensor.count), tensor.budget.room // (8 * (tensor.ndim + 1))
+    )
+    most /= 1 + tensor.has_gaps
     edges = sketching.chunk_edges(tensor.source)
     available = math.prod(len(e) - 1 for e in edges)
     share = min(max(share, _CHUNKS / available), most)
@@ -53,4 +66,9 @@ def read_probe(tensor: BlockedTensor, share: float, most: float, rng: np.random.
         index = list(np.indices(tensor.shape).reshape(tensor.ndim, -1))
     else:
         index = list(sketching.draw(edges, list(map(np.ones, tensor.shape)), chunks, count, rng)[0])
-    return Probe(index, sketching.entries(tensor, index, sparing))
+    values = sketching.entries(tensor, index, sparing)
+    if not tensor.has_gaps:
+        return Probe(index, values)
+    weights = sketching.entries(tensor.observed(), index, sparing)
+    roots = np.sqrt(weights[seen := weights > 0])
+    return Probe([i[seen] for i in index], values[seen] / roots, roots)

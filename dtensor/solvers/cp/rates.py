@@ -17,6 +17,7 @@ _CHUNK_POWER = 2 / 3  # a share `rate` of the fibres comes from `rate` to this p
 
 # Work is counted in entries streamed from memory, of which these are worth as much.
 _STORED, _GATHERED, _PER_FLOP, _PER_ROW, _PER_MODE = 16, 8, 1 / 16, 100, 2**20
+_FILLED = 4  # to put zeros in a tile's gaps
 
 
 class Size(NamedTuple):
@@ -58,6 +59,10 @@ def work(tensor: BlockedTensor, rank: int, rate: float, sketch: str) -> float:
     """What a sweep costs in reads and flops, from shapes alone."""
     entries = tensor.source.nbytes if tensor.is_sparse else tensor.size
     whole = entries * ((1 if tensor.source.local else _STORED) + rank * _PER_FLOP)
+    if tensor.has_gaps:
+        whole += entries * (_FILLED + rank * _PER_FLOP)
+    if rate == 1 and tensor.has_gaps:  # their pattern is multiplied with every pair of columns
+        return 5 * whole + entries * rank**2 * _PER_FLOP + tensor.ndim * _PER_MODE
     if rate == 1:
         return 2 * whole + tensor.ndim * _PER_MODE / 4
     total = tensor.ndim * float(_PER_MODE)
@@ -65,7 +70,8 @@ def work(tensor: BlockedTensor, rank: int, rate: float, sketch: str) -> float:
         return total + 4 * (tensor.ndim + 1) * whole
     for mode, length in enumerate(tensor.shape):
         size = sketch_size(tensor, mode, rank, rate)
-        if size.whole or sketch in PROJECTIONS:
+        formed = tensor.has_gaps and tensor.source.local and not tensor.source.resident
+        if size.whole or sketch in PROJECTIONS or formed:
             total += whole
         else:
             total += size.fibres * (length * (_GATHERED + rank * _PER_FLOP) + rank * _PER_ROW)

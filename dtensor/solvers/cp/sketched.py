@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dtensor import options
-from dtensor.blocked import BlockedTensor, OutOfPasses
+from dtensor.blocked import BlockedTensor, OutOfPasses, coverage
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.kernels.rows import least_squares
+from dtensor.solvers.completion import GAPS
 from dtensor.solvers.cp.als import als_sweep, is_random, measured_sweep
+from dtensor.solvers.cp.plain import PlainAls
 from dtensor.solvers.cp.probe import Probe, read_probe
 from dtensor.solvers.cp.rates import PROJECTIONS, default_rates, sketch_size
-from dtensor.solvers.cp.sketches import SKETCHES, sketched_equations
+from dtensor.solvers.cp.sketches import SKETCHES, completed_equations, sketched_equations
 from dtensor.solvers.cp.starts import from_starts
 from dtensor.solvers.driver import Solver, State, can_subtract, relative_fall
 from dtensor.solvers.outline import Outline
@@ -32,7 +34,7 @@ Gauge = Callable[[Kruskal], float]
 class Sketching:
     """The settings that `SketchedALS` and `MWU` share."""
 
-    supports: ClassVar = frozenset({"cp", "sparse input", "init"})
+    supports: ClassVar = frozenset({"cp", "sparse input", "init", *GAPS})
     sketch: str = "leverage"
     regularization: str | None = "proximal"
     strength: float = 1e-3
@@ -45,7 +47,7 @@ class Sketching:
     def solve(self, mode: int, gram: Array, rhs: Array, factor: Array, *others: Any) -> Array:
         """Equation (5). Columns have unit norm, so λ is relative to the diagonal of MᵀM."""
         if self.regularization is not None:
-            gram = gram + self.strength * np.eye(len(gram))
+            gram = gram + self.strength * np.eye(gram.shape[-1])
         if self.regularization == "proximal":
             rhs = rhs + self.strength * factor
         return least_squares(gram, rhs, factor)
@@ -106,21 +108,41 @@ class SketchedSolver(Solver):
         exact = mttkrp_outline(self.tensor, self.rank, 50)
         return exact._replace(held=2 * exact.held)  # it keeps other models to go back to
 
-    def exact_sweep(self, model: Kruskal) -> State:
+    def first(self) -> Kruskal:
+        """The start. A random one gets the mean, or its zeros would fill the gaps."""
+        tensor, start = self.tensor, self.start
+        if not (tensor.has_gaps and is_random(start)):
+            return start
+        level, weights = coverage.survey(tensor).mean, np.zeros(self.rank)
+        weights[0], factors = abs(level) * math.sqrt(tensor.size), [f.copy() for f in start.factors]
+        for factor in factors:
+            factor[:, 0] = len(factor) ** -0.5
+        factors[0][:, 0] *= math.copysign(1, level)
+        return Kruskal(weights, factors)
+
+    def exact_sweep(self, model: Kruskal, error: float) -> State:
+        """From a model of about this `error`. With gaps, plain ALS's prior takes the place of λ."""
+        if self.tensor.has_gaps:
+            als = PlainAls(self.tensor, CpProblem(self.rank), model)
+            return replace(als.sweep(State(model, error) if error < 1 else None, 0), objective=None)
         return measured_sweep(self.tensor, model, self.settings.solve)
 
     def sketched_sweep(self, model: Kruskal, rate: float, *key: int) -> Kruskal:
         if not self.affords(rate):
             raise OutOfPasses
         rng = self.rng(SKETCH, *key)
-        equations = partial(sketched_equations, self.tensor, self.settings.sketch, rate, rng)
-        return als_sweep(model, equations, self.settings.solve)[0]
+        sketch, solve = (self.tensor, self.settings.sketch, rate, rng), self.settings.solve
+        if not self.tensor.has_gaps:
+            return als_sweep(model, partial(sketched_equations, *sketch), solve)[0]
+        for mode in range(self.tensor.ndim):
+            model = als_sweep(model, partial(completed_equations, *sketch, model, mode), solve)[0]
+        return model
 
     def affords(self, rate: float) -> bool:
         """Whether `max_passes` allows a sweep and, unless it is very low, the final error."""
         tensor = self.tensor
         if tensor.meter.limit == math.inf or rate == 1:
-            return tensor.meter.allows(2)
+            return tensor.meter.allows(5 if tensor.has_gaps else 2)
         share = float(tensor.ndim)
         if self.settings.sketch not in PROJECTIONS:
             share = sum(sketch_size(tensor, m, self.rank, rate).share for m in range(tensor.ndim))
@@ -137,14 +159,14 @@ class SketchedSolver(Solver):
         if "values" not in carry:
             most = (meter.limit - meter.passes) / 8
             carry |= read_probe(tensor, share, most, self.rng(PROBE))._asdict()
-        return Probe(carry["positions"], carry["values"]).error
+        return Probe.carried(carry).error
 
     def finish(self, state: State) -> State:
-        """The true error. The pass that it takes also solves the longest mode exactly."""
+        """The true error. Without gaps, its pass also solves the longest mode exactly."""
         tensor = self.tensor
         if state.exact or not tensor.meter.allows(1):
             return state
-        if not can_subtract(tensor, state.error**2 / 4):
+        if tensor.has_gaps or not can_subtract(tensor, state.error**2 / 4):
             return replace(state, error=tensor.error(state.form), exact=True)
 
         last = measured_sweep(tensor, state.form, self.settings.solve, [np.argmax(tensor.shape)])
@@ -163,15 +185,16 @@ class FixedRate(SketchedSolver):
         self.rate = rate
 
     def sweep(self, state: State | None, number: int) -> State:
-        model, carry = (self.start, {}) if state is None else (state.form, dict(state.carry))
+        model, carry = (self.first(), {}) if state is None else (state.form, dict(state.carry))
         before, rate = self.tensor.meter.passes, self.rate
         if rate == 1:
-            state = self.exact_sweep(model)
+            state = self.exact_sweep(model, state.error if state else math.inf)
         else:
             gauge = self.gauge(carry, 1 / 8)
             before = self.tensor.meter.passes
-            if self.tensor.is_sparse and is_random(model):  # nothing yet points at the nonzeros
-                model, rate = self.exact_sweep(model).form, 1.0
+            blind = state is None and is_random(self.start)
+            if self.tensor.is_sparse and blind:  # nothing yet points at the nonzeros
+                model, rate = self.exact_sweep(model, math.inf).form, 1.0
             else:
                 model = self.sketched_sweep(model, rate, number)
             error = gauge(model)

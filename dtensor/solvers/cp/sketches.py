@@ -1,7 +1,7 @@
 """The six sketches, as equations for the one ALS.
 
 With M the Khatri-Rao product of the other factors, and a random S for which E[S Sᵀ] = I, each
-gives MᵀS SᵀM and X(n) S SᵀM. None forms M.
+gives MᵀS SᵀM and X(n) S SᵀM. None forms M. Given a model, each sketches the tensor's misfit.
 """
 
 import math
@@ -11,15 +11,18 @@ from functools import partial, reduce
 import numpy as np
 
 from dtensor.blocked import BlockedTensor, sketching
+from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.kernels.rows import pseudo_inverse
+from dtensor.kernels.sketches import terms
+from dtensor.solvers.completion import longest_step
 from dtensor.solvers.cp.als import exact_equations
-from dtensor.solvers.cp.probe import terms
 from dtensor.solvers.cp.rates import Size, sketch_size
 from dtensor.solvers.target import Target
 
 Generator = np.random.Generator
-Sketch = Callable[[BlockedTensor, Sequence[Array], int, Size, Generator], tuple[Array, Array]]
+Sketch = Callable[..., tuple[Array, Array]]
+"""Of a tensor, the factors, a mode, a `Size`, a generator, and perhaps a model."""
 
 _PAGE = 2**12  # rows of a Gaussian matrix that exist at once
 
@@ -34,6 +37,27 @@ def sketched_equations(
             yield from exact_equations(Target.of(tensor), factors, [mode])
         else:
             yield mode, *SKETCHES[sketch](tensor, factors, mode, size, rng)
+
+
+def completed_equations(
+    tensor: BlockedTensor,
+    sketch: str,
+    rate: float,
+    rng: Generator,
+    model: Kruskal,
+    mode: int,
+    factors: list[Array],
+) -> Iterator[tuple[int, Array, Array]]:
+    """One mode's equations for a tensor with gaps: those of its completion by the model.
+
+    A sample has too few entries in a rarely seen row for that row to have equations of its own.
+    """
+    size = sketch_size(tensor, mode, len(model.weights), rate)
+    if size.whole:
+        yield from exact_equations(Target.of(tensor), factors, [mode])
+        return
+    gram, rest = SKETCHES[sketch](tensor, factors, mode, size, rng, model)
+    yield mode, gram, (factors[mode] * model.weights) @ gram + longest_step(tensor) * rest
 
 
 def _others(items: Sequence[Array], mode: int) -> list[Array]:
@@ -61,6 +85,7 @@ def _sampled(
     mode: int,
     size: Size,
     rng: Generator,
+    model: Kruskal | None = None,
 ) -> tuple[Array, Array]:
     others = _others(factors, mode)
     edges = _others(sketching.chunk_edges(tensor.source), mode)
@@ -69,7 +94,7 @@ def _sampled(
     )
     rows = terms(others, index)
     weighted = rows * weights[:, None]
-    return rows.T @ weighted, sketching.sampled_mttkrp(tensor, mode, index, weighted)
+    return rows.T @ weighted, sketching.sampled_mttkrp(tensor, mode, index, weighted, model)
 
 
 def _kronecker(
@@ -79,6 +104,7 @@ def _kronecker(
     mode: int,
     size: Size,
     rng: Generator,
+    model: Kruskal | None = None,
 ) -> tuple[Array, Array]:
     """For S = ⊗ S_m, S SᵀM is the Khatri-Rao product of the S_m S_mᵀ A_m, which `project` gives."""
     modes = sorted(set(range(tensor.ndim)) - {mode}, key=lambda m: (tensor.shape[m], m))
@@ -89,7 +115,8 @@ def _kronecker(
         if width < tensor.shape[m]:
             projected[m] = project(factors[m], width, rng)
     gram = reduce(np.multiply, [factors[m].T @ projected[m] for m in modes])
-    return gram, tensor.mttkrp(projected, [(mode,)])[0]
+    data = tensor if model is None else tensor.misfit(model)
+    return gram, data.mttkrp(projected, [(mode,)])[0]
 
 
 def _gaussian(factor: Array, width: int, rng: Generator) -> Array:
@@ -122,7 +149,12 @@ def _hadamard(matrix: Array) -> Array:
 
 
 def _tensor_sketch(
-    tensor: BlockedTensor, factors: Sequence[Array], mode: int, size: Size, rng: Generator
+    tensor: BlockedTensor,
+    factors: Sequence[Array],
+    mode: int,
+    size: Size,
+    rng: Generator,
+    model: Kruskal | None = None,
 ) -> tuple[Array, Array]:
     """A CountSketch whose buckets add up over modes, so SᵀM is a convolution (Pagh, 2013)."""
     others = _others(factors, mode)
@@ -134,7 +166,8 @@ def _tensor_sketch(
         np.add.at(counted, bucket, sign[:, None] * factor)
         spectra.append(np.fft.rfft(counted, axis=0))
     sketch = np.fft.irfft(reduce(np.multiply, spectra), size.fibres, axis=0)
-    return sketch.T @ sketch, sketching.hashed_mttkrp(tensor, mode, buckets, signs, sketch)
+    data = tensor if model is None else tensor.misfit(model)
+    return sketch.T @ sketch, sketching.hashed_mttkrp(data, mode, buckets, signs, sketch)
 
 
 SKETCHES: dict[str, Sketch] = {

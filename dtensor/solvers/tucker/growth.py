@@ -209,8 +209,7 @@ def singleshot_online(past: Tucker, solver: Exact, mode: int) -> tuple[Tucker, f
         factors[mode] = np.vstack([old, rows])
     model, fresh, last = Tucker(core, factors), slice(past.shape[mode], None), math.inf
     for _ in range(_SWEEPS[solver.settings.start]):
-        model, explained, _ = solver.sampled_sweep(tensor, model, mode, fresh, INNER_STEPS)
-        distance = max(tensor.energy - explained, 0.0)
+        model, distance, _ = solver.sampled_sweep(tensor, model, mode, fresh, INNER_STEPS)
         if abs(last - distance) <= 2 * _SETTLED * distance + uncertainty(tensor) * tensor.energy:
             break
         last = distance

@@ -10,10 +10,12 @@ import numpy as np
 from dtensor import options
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.blocked.slices import Slices, slabs, widest_choice
-from dtensor.kernels.forms import Tucker
+from dtensor.kernels.forms import Tucker, take
 from dtensor.kernels.products import Array, energy, gram_matrices, project, without
+from dtensor.solvers.completion import GAPS, Completion, longest_step
 from dtensor.solvers.copies import first_copy
-from dtensor.solvers.driver import Solver, State, iterate, relative_fall, scored
+from dtensor.solvers.decisions import noting
+from dtensor.solvers.driver import Solver, State, iterate, relative_fall, relative_gain, scored
 from dtensor.solvers.outline import Outline
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.tree import projection_outline
@@ -28,7 +30,7 @@ from dtensor.solvers.tucker.blocks import (
     orthonormalized,
     sweep_blocks,
 )
-from dtensor.solvers.tucker.default import approximation
+from dtensor.solvers.tucker.default import DefaultTucker, approximation
 from dtensor.solvers.tucker.nonnegative import given_start
 from dtensor.solvers.tucker.steps import cubic_step, follow, line_search
 from dtensor.solvers.tucker.subspace import SubspaceIteration
@@ -73,7 +75,7 @@ class Singleshot:
     0.1
     """
 
-    supports: ClassVar = frozenset({"tucker", "sparse input", "nonnegative", "init"})
+    supports: ClassVar = frozenset({"tucker", "sparse input", "nonnegative", "init", *GAPS})
     fraction: float = 1.0
     mode: int | None = None
     step: str | float = "line-search"
@@ -113,7 +115,10 @@ class Singleshot:
 
 
 class Exact(Solver):
-    """A sweep is two passes. States carry `iterate`, the model as the steps left it."""
+    """A sweep is two passes. States carry `iterate`, the model as the steps left it.
+
+    With gaps, a sweep runs on the tensor's completion by that model, and states carry its `step`.
+    """
 
     id = "singleshot-1"
     tol = 1e-4
@@ -131,6 +136,9 @@ class Exact(Solver):
         sweeps = sweeps._replace(each=fraction * sweeps.each)
         if self.problem.init is not None or self.settings.start != "sketch":
             return sweeps
+        if tensor.has_gaps:
+            start = DefaultTucker(tensor, self.problem).outline()
+            return sweeps.after(start._replace(sweeps=1))
         return sweeps.after(SubspaceIteration(tensor, ranks, self.seed).outline())
 
     def sweep(self, state: State | None, number: int) -> State:
@@ -145,6 +153,8 @@ class Exact(Solver):
 
     def start(self) -> State:
         tensor, problem = self.tensor, self.problem
+        if tensor.has_gaps and (problem.init is not None or self.settings.start == "sketch"):
+            return self.gappy_start()
         if problem.init is not None:
             return given_start(tensor, problem)
         if self.settings.start == "sketch":
@@ -170,6 +180,15 @@ class Exact(Solver):
         model, distance = approximation(first_copy(tensor, state), problem)
         return State(model, math.sqrt(distance / (tensor.energy or 1)), exact=False)
 
+    def gappy_start(self) -> State:
+        """The default's first model, unless `init` is one. Projections take gaps for zeros."""
+        default = DefaultTucker(self.tensor, self.problem)
+        if self.problem.init_core is not None:
+            return State(default.given(), math.inf, exact=False)
+        with noting(None):
+            state = default.sweep(None, 0)
+        return State(state.form, state.error, state.exact)
+
     def draw(self, mode: int | None, shape: Any) -> Any:
         """Gaussian entries for a block, without their signs if it is non-negative."""
         values = self.rng(_START, 0 if mode is None else mode + 1).standard_normal(shape)
@@ -187,11 +206,47 @@ class Exact(Solver):
         def update(block: Block, model: Tucker) -> Array:
             return self.descend(block, steps)
 
+        if self.tensor.has_gaps:
+            return self.gappy_sweep(state, update, literal)
         error = state.error if state.exact else math.inf
         return exact_sweep(self.tensor, model, update, error, self.problem.nonnegative)
 
+    def gappy_sweep(self, old: State, update: Update, literal: bool) -> State:
+        """Its first pass measures the model that it starts from, so `iterate` is a sweep ahead."""
+        tensor, modes, step = self.tensor, self.problem.nonnegative, self.step(old)
+        model = old.carry.get("iterate", old.form)
+        model = model if literal else orthonormalized(model, modes)
+        data, norms, gains = Completion(tensor.misfit(model), model, step), [], []
+
+        def watched(block: Block, model: Tucker) -> Array:
+            value = update(block, model)
+            norms.append(math.sqrt(energy(block.gradient)) / step)
+            gains.append(abs(block.gain(value)) / step)
+            return value
+
+        ahead = sweep_blocks(data, model, watched)[0]
+        error = math.sqrt(data.distance / (tensor.energy or 1))
+        record, rose = {"gradient_norms": tuple(norms)}, old.exact and error > old.error
+        if rose and "iterate" in old.carry and self.settings.step == "line-search":
+            # The step was too long for these gaps. One of 1 can only fail by rounding.
+            change, carry = math.inf if step > 1 else 0.0, {"step": max(step / 2, 1.0)}
+            return replace(old, change=change, carry=carry, record=record)
+        change = off_plateau(relative_gain(tensor, sum(gains), error), error)
+        carry = {"iterate": ahead, "step": step}
+        return State(orthonormalized(model, modes), error, True, change, carry, record)
+
+    def step(self, state: State) -> float:
+        """Of the completion. The paper's step sizes are for the plain gradient."""
+        if self.settings.step != "line-search":
+            return 1.0
+        return state.carry.get("step") or longest_step(self.tensor)
+
     def finish(self, state: State) -> State:
-        return scored(self.tensor, state)
+        tensor = self.tensor
+        if tensor.has_gaps and state.exact and "iterate" in state.carry and tensor.meter.allows(1):
+            ahead = orthonormalized(state.carry["iterate"], self.problem.nonnegative)
+            return min(state, State(ahead, tensor.error(ahead)), key=lambda each: each.error)
+        return scored(tensor, state)
 
     def descend(self, block: Block, steps: int) -> Array:
         step, nonnegative = self.settings.step, self.is_constrained(block.mode)
@@ -225,7 +280,7 @@ class Exact(Solver):
         """A sweep on `data`, the slices `rows` of `mode`. That factor's other rows stay.
 
         `steps` is the default for the inner steps.
-        Returns the model, what it explained of those slices before, and the gradients' norms.
+        Returns the model, its squared distance to those slices before, and the gradients' norms.
         """
         settings, norms, seen = self.settings, [], []
         factor = whole.factors[mode]
@@ -257,7 +312,9 @@ class Exact(Solver):
 
         box = tuple(rows if m == mode else slice(None) for m in range(self.tensor.ndim))
         model = merged(sweep_blocks(data, whole.cut(box), update)[0])
-        return model, seen[0], tuple(norms)
+        if isinstance(data, Completion):
+            return model, data.distance, tuple(norm / data.step for norm in norms)
+        return model, max(data.energy - seen[0], 0.0), tuple(norms)
 
 
 class Inexact(Exact):
@@ -288,39 +345,48 @@ class Inexact(Exact):
         if number and not tensor.meter.allows(2 * data.share + 2 * min(settings.closing_sweeps, 1)):
             raise OutOfPasses  # what is left is kept for the close
         model = state.carry.get("iterate", state.form)
-        last_step = None
+        last_step, step = None, self.step(state) if tensor.has_gaps else 1.0
         if settings.step == "paper":
             before = tensor.error(model) ** 2 * tensor.energy / 2
             last_step = partial(self.equation_3, before, data.rows)
-        model, explained, norms = self.sampled_sweep(
-            data, model, self.mode, data.rows, 1, last_step
-        )
+        read: Any = data
+        if tensor.has_gaps:
+            misfit = Slices(tensor.misfit(model), self.mode, data.runs)
+            read = Completion(misfit, take(model, {self.mode: data.rows}), step)
+        model, distance, norms = self.sampled_sweep(read, model, self.mode, data.rows, 1, last_step)
 
         sums = (turn and state.carry.get("sums")) or [0.0, 0.0]
-        sums = [sums[0] + max(data.energy - explained, 0), sums[1] + data.energy]
+        squares = data.share * tensor.energy if tensor.has_gaps else data.energy
+        sums = [sums[0] + distance, sums[1] + squares]
         error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
         last, change = state.carry.get("last", state.error), math.inf
         if turn == self.epoch - 1:  # only whole epochs have seen the same slices
             last, change = error, off_plateau(relative_fall(last, error), error)
+            if change < -self.tol and step > 1:
+                step, change = max(step / 2, 1.0), math.inf
         return State(
             orthonormalized(model, self.problem.nonnegative),
             error,
             exact=False,
             change=change if settings.step == "line-search" else abs(change),
-            carry={"iterate": model, "sums": sums, "last": last},
+            carry={"iterate": model, "sums": sums, "last": last, "step": step},
             record={"gradient_norms": norms, "share": data.share},
         )
 
     def equation_3(self, before: float, rows: Array, block: Block, model: Tucker) -> Array:
         """The last factor's step, if f was `before` at the sweep's start. It reads every slice."""
         (core, factors), mode, lam = model, self.last_mode, self.settings.lam
-        target = factor_target(self.tensor.project(without(factors, mode)), core, mode)
+        data: Any = self.tensor
+        if data.has_gaps:
+            data = Completion(data.misfit(model), model, 1.0)
+        target = factor_target(data.project(without(factors, mode)), core, mode)
         matrices = hessian_matrices(core, gram_matrices(factors), mode)
         full = Block(mode, np.asarray(factors[mode]), target, matrices)
         where = rows if mode == self.mode else slice(None)
         direction = np.zeros_like(full.value)
         direction[where] = block.gradient / len(rows)
-        now = (self.tensor.energy - full.explained(full.value)) / 2
+        gappy = isinstance(data, Completion)
+        now = (data.distance if gappy else data.energy - full.explained(full.value)) / 2
         slope = float(np.vdot(full.gradient, direction))
         curvature = float(np.vdot(direction, full.hessian(direction)))
         high = self.max_sweeps**-self.settings.gamma
@@ -335,4 +401,4 @@ class Inexact(Exact):
                 state = self.exact_sweep(state)
                 if (state.change or 0) < self.tol:
                     break
-        return scored(self.tensor, state)
+        return super().finish(state)
