@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dtensor.objectives import Smooth as Smooth
     from dtensor.objectives.constraints import Constraint as Constraint
     from dtensor.objectives.losses import Loss as Loss
+    from dtensor.online import OnlineCP as OnlineCP
     from dtensor.online import OnlineTucker as OnlineTucker
     from dtensor.planning import Plan as Plan
     from dtensor.planning import plan as plan
@@ -57,7 +58,7 @@ _NAMES = {
     "objectives": ["Huber", "NegativeBinomial", "Smooth"],
     "objectives.constraints": ["Constraint"],
     "objectives.losses": ["Loss"],
-    "online": ["OnlineTucker"],
+    "online": ["OnlineCP", "OnlineTucker"],
     "planning": ["Plan", "plan"],
     "run.cautions": [
         "ConvergenceWarning",
