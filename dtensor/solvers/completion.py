@@ -9,6 +9,7 @@ of 1 it also bounds that from above (Kiers, 1997), so whatever lowers one lowers
 share ρ is observed at random, a step of 1 / ρ gives it the right curvature too.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels import cells, gaps
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, Factors
+from dtensor.kernels.products import Array, Box, Factors
 from dtensor.solvers.target import coordinates
 
 GAPS = "gaps", "weights that are not a product along modes"
@@ -50,19 +51,26 @@ class Completion:
 
 
 def completed(
-    tensor: BlockedTensor, model: Tucker | None, step: float, land: Array | None
+    tensor: BlockedTensor, model: Tucker | None, steps: Array, blanks: Sequence[Array] = ()
 ) -> BlockedTensor:
-    """The completion of a dense tensor without weights, but zero wherever `land` is true."""
-    whole = tensor.mapped(
-        _complete, lambda box: (model and model.cut(box), step, cells.cut(land, box))
-    )
+    """The completion of a dense tensor, by a model in the data's own units or by zeros.
+
+    `steps` and `blanks` broadcast against it. It is zero wherever one of `blanks` is true.
+    """
+
+    def cut(box: Box) -> tuple[Any, ...]:
+        return model and model.cut(box), *(cells.cut(a, box) for a in (steps, *blanks))
+
+    whole = tensor.mapped(_complete, cut)
     whole.has_gaps = False
     return whole
 
 
-def _complete(values: Array, model: Tucker | None, step: float, land: Array | None) -> Array:
+def _complete(values: Array, model: Tucker | None, steps: Array, *blanks: Array) -> Array:
     whole = np.asarray(gaps.misfit(values, model, 1.0))
     if model is not None:
-        whole *= step
+        whole *= steps
         whole += model.dense()
-    return whole if land is None else np.multiply(whole, ~land, out=whole)
+    for blank in blanks:
+        whole *= ~blank
+    return whole

@@ -48,9 +48,8 @@ class Probe(NamedTuple):
 
 def read_probe(tensor: BlockedTensor, share: float, most: float, rng: np.random.Generator) -> Probe:
     """Entries drawn uniformly, from `share` of the chunks if those are many, in `most` passes."""
-    count = min(
-        round(_ENTRIES * tensor.size / tensor.count), tensor.budget.room // (8 * (tensor.ndim + 1))
-    )
+    count = round(_ENTRIES * min(tensor.size / tensor.count, 8))
+    count = min(count, tensor.budget.room // (8 * (tensor.ndim + 1)))
     most /= 1 + tensor.has_gaps
     edges = sketching.chunk_edges(tensor.source)
     available = math.prod(len(e) - 1 for e in edges)

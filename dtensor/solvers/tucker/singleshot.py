@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dtensor import options
-from dtensor.blocked import BlockedTensor, OutOfPasses
+from dtensor.blocked import BlockedTensor, OutOfPasses, coverage
 from dtensor.blocked.slices import Slices, slabs, widest_choice
 from dtensor.kernels.forms import Tucker, take
 from dtensor.kernels.products import Array, energy, gram_matrices, project, without
@@ -165,9 +165,16 @@ class Exact(Solver):
         ]
         factors = [f if f is None else f / np.linalg.norm(f, axis=0) for f in drawn]
         core = self.draw(None, shape)
-        core *= math.sqrt(
-            tensor.measure_energy() / np.vdot(core, project(core, gram_matrices(factors)))
-        )
+        squares = tensor.measure_energy()
+        if tensor.has_gaps:  # the start fills them, so it needs the mean, or it would fit the holes
+            mean = coverage.survey(tensor).mean
+            squares = max(squares - tensor.count * mean**2, 1e-6 * squares)
+        core *= math.sqrt(squares / np.vdot(core, project(core, gram_matrices(factors))))
+        if tensor.has_gaps:
+            level = max(mean, 0) if self.is_constrained(None) else mean
+            for factor in (f for f in factors if f is not None):
+                factor[:, 0], level = len(factor) ** -0.5, level * len(factor) ** 0.5
+            core[tuple(slice(None) if f is None else 0 for f in factors)] += level
         return State(Tucker(core, factors), math.inf, exact=False)
 
     def sketched_start(self) -> State:
