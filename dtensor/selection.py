@@ -15,6 +15,7 @@ from dtensor.blocked import BlockedTensor, coverage, serial_blas
 from dtensor.blocked.holdout import Holdout
 from dtensor.blocked.totals import Tile, totals
 from dtensor.formats.canonical import from_form
+from dtensor.formats.weights import Weighting, weighting
 from dtensor.kernels.products import Array
 from dtensor.models import CPModel
 from dtensor.models.summary import table
@@ -24,6 +25,7 @@ from dtensor.options import Modes, Seed, TensorLike
 from dtensor.run.job import Job
 from dtensor.run.preprocessing import prepare
 from dtensor.run.progress import interactive
+from dtensor.run.weighing import Weighing
 from dtensor.solvers.problem import CpProblem
 
 _PASSES, _FREE_PASSES = 3, 10  # of compression
@@ -99,6 +101,7 @@ def select_rank(
     x: TensorLike,
     ranks: int | Iterable[int],
     *,
+    weight: TensorLike | None = None,
     nonnegative: Modes = False,
     center: Modes = None,
     scale: Modes = None,
@@ -110,15 +113,16 @@ def select_rank(
 ) -> RankSelection:
     """Fit CP models of several ranks, judge each, and suggest one.
 
-    Complete dense data is compressed once for all ranks and starts, so that the whole call is at
-    most five passes. Data with gaps, and sparse data, is read by every fit.
+    Dense data is compressed once for all ranks and starts, so that the whole call is at most five
+    passes, or a few more with gaps. Sparse data, and data that is nearly all gaps, is read by
+    every fit.
 
     Parameters
     ----------
     x : array or path
     ranks : int or iterable of int
         The ranks to try. An integer means all from 1 to it.
-    nonnegative, center, scale, memory, seed, progress
+    weight, nonnegative, center, scale, memory, seed, progress
         As for `cp`.
     starts : int
         For each rank; at least 2.
@@ -146,6 +150,7 @@ def select_rank(
     center, scale = job.modes(center, "center"), job.modes(scale, "scale")
     kept = (sum(ranks) + starts * ranks[-1]) * sum(tensor.shape)
     tensor.budget.require(8 * kept, "models of these ranks")
+    weights = Weighting() if weight is None else weighting(weight, tensor, job.labels)
     held = Holdout(tensor, holdout, seed)
     problem = CpProblem(
         ranks[-1], seed, starts, None, Penalties(dict.fromkeys(positive, NonNegative()))
@@ -159,9 +164,10 @@ def select_rank(
         small = not tensor.is_sparse and tensor.is_small
         if small:
             tensor = Job(_loaded(tensor), memory=memory).tensor
-        units = prepare(held.hidden(tensor), center, scale).preprocessing
-        if center or scale:
-            tensor = units.apply(tensor)
+        weighing = Weighing(weights, tensor, problem)
+        tensor = weighing.data
+        units = prepare(held.hidden(tensor), center, scale, weighing.measured).preprocessing
+        tensor = weighing.absorbed(units.apply(tensor) if center or scale else tensor)
         trial = trials(tensor, held, problem, _FREE_PASSES if small else _PASSES)
         for rank in ranks:
             best, *others = trial(replace(problem, rank=rank))
@@ -178,12 +184,13 @@ def select_rank(
     models = {
         rank: from_form(
             CPModel,
-            form,
+            weighing.restored(form, orthonormal=False),
             dtype=job.tensor.dtype,
             error=None if center or scale else error,
             labels=job.labels,
             preprocessing=units,
-            unobserved=masks,
+            unobserved=(*masks, *weighing.left_out),
+            weighting=weights.kept(tensor.shape),
             nonnegative=positive,
         )
         for rank, form, error in zip(ranks, forms, verdict.error)

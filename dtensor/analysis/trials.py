@@ -39,7 +39,18 @@ def trials(tensor: BlockedTensor, held: Holdout, largest: CpProblem, passes: int
             return _on_core(*_compress(tensor, held, ranks, spare, largest.seed, passes))
         except GapFound:
             tensor.accept_gaps()
-    return _on_data(held.hidden(tensor), held)
+    training = held.hidden(tensor)
+    if tensor.has_gaps and not (tensor.is_sparse or tensor.is_small):
+        if copy := training.attempt(partial(_filled, training, largest)):
+            return partial(_fits, training, copy)
+    return _on_data(training, held)
+
+
+def _filled(training: BlockedTensor, largest: CpProblem) -> copies.Copy | None:
+    """The default fit's copy, to which held-out entries are just more gaps."""
+    coverage.survey(training)
+    layout = DefaultCp(training, largest).layout
+    return copies.fill(training, layout, largest.seed) if layout.widths else None
 
 
 def _compress(

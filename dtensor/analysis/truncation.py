@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -10,14 +10,20 @@ from typing import Any
 import numpy as np
 
 from dtensor import options
+from dtensor.blocked import Budget
 from dtensor.formats.canonical import from_form
 from dtensor.formats.factored import Factored, M
 from dtensor.formats.report import Report
+from dtensor.formats.units import times_rows
 from dtensor.kernels import cells
 from dtensor.kernels.forms import Tucker, in_double
 from dtensor.kernels.products import Array, boxes, energy, run_shape, unfold
+from dtensor.solvers.problem import TuckerProblem
+from dtensor.solvers.target import Target
+from dtensor.solvers.tucker import masked
 from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.truncation import (
+    Ranks,
     best_rotations,
     corner,
     dropped_energy,
@@ -26,19 +32,21 @@ from dtensor.solvers.tucker.truncation import (
 )
 
 _TOL = 1e-4  # of the energy that truncation drops
+_LEAST_ROOT = 1e-6  # rows that count for nothing must still be divided by it
 _PIECE_ENTRIES = 2**20  # of a model with land, expanded at once
 
 
-def _orthonormal(model: Factored) -> tuple[Tucker, float]:
-    """The model with orthonormal factors and a core whose peak is 1, and what was divided out."""
-    core, factors = orthonormalized(in_double(model.form))
+def _orthonormal(model: Factored, roots: Mapping[int, Array]) -> tuple[Tucker, float]:
+    """The model times `roots`, orthonormal and with a core whose peak is 1; and the former peak."""
+    form: Any = times_rows(in_double(model.form), roots)
+    core, factors = orthonormalized(form)
     size = float(np.abs(core).max()) or 1.0
     return Tucker(core / size, factors), size
 
 
 def spectra(model: Factored) -> list[Array]:
     """See `TuckerModel.spectra`."""
-    form, size = _orthonormal(model)
+    form, size = _orthonormal(model, {})
     if model.unobserved:
         return [size * _observed_spectrum(form, model.unobserved, m) for m in range(model.ndim)]
     return [size * np.linalg.svdvals(unfold(form.core, mode)) for mode in range(model.ndim)]
@@ -74,28 +82,54 @@ def truncate(model: M, rank: Any, max_error: float | None) -> M:
     if model.nonnegative:
         raise ValueError("Truncation would make this model's factors negative. Fit a lower rank.")
     began = time.perf_counter()
-    wide, size = _orthonormal(model)
-    if max_error is not None:
-        allowed = _affordable(model, options.number(max_error, "max_error"), size)
-        wide, ranks = shrink(wide, allowed)
+    roots, mask, peak = _measure(model)
+    wide, size = _orthonormal(model, roots)
+    target = masked.as_target(wide, mask, Budget())
+    total, unit = target.tensor.energy, size * math.sqrt(peak)
+    if max_error is None:
+        small, lost = _to_ranks(wide, target, _lower_ranks(model, rank))
     else:
-        ranks = _lower_ranks(model, rank)
-        wide = rotate(wide, best_rotations(wide.core, ranks, math.inf))
-        tol = _TOL * dropped_energy(wide.core, ranks)
-        wide = rotate(wide, best_rotations(wide.core, ranks, tol))
-    core, factors = corner(wide, ranks)
-    lost = math.sqrt(dropped_energy(wide.core, ranks))
-    error, report = _account(model, lost * size, lost / (math.sqrt(energy(wide.core)) or 1))
-    return from_form(
-        type(model),
-        Tucker(core * size, factors),
-        dtype=model.dtype,
-        error=error,
-        report=replace(report, seconds=time.perf_counter() - began),
-        labels=model.labels,
-        preprocessing=model.preprocessing,
-        unobserved=model.unobserved,
-    )
+        bound = options.number(max_error, "max_error")
+        small, lost = _to_bound(wide, target, _affordable(model, bound, unit, total))
+    error, report = _account(model, math.sqrt(lost) * unit, math.sqrt(lost / (total or 1)))
+    if roots:
+        small = orthonormalized(times_rows(small, {m: 1 / root for m, root in roots.items()}))
+    report = replace(report, seconds=time.perf_counter() - began)
+    context = model._context() | {"error": error, "report": report}
+    return from_form(type(model), small.times(size), dtype=model.dtype, **context)
+
+
+def _measure(model: Factored) -> tuple[dict[int, Array], Array | None, float]:
+    """What is known of the entries' weights: roots along single modes, a joint mask, and a peak."""
+    profiles: dict[int, Array] = {}
+    joint, peak = [], math.prod(float(array.max()) for array in model.weighting or ())
+    for array in *(model.weighting or ()), *(~mask for mask in model.unobserved):
+        array = array / float(array.max() or 1)
+        if array.size > max(array.shape):
+            joint.append(array)
+        elif array.size > 1:
+            mode = int(np.argmax(array.shape))
+            profiles[mode] = profiles.get(mode, 1) * array
+    roots = {mode: np.sqrt(each).clip(_LEAST_ROOT) for mode, each in profiles.items()}
+    # A mask in further modes would multiply the size. Leaving it out only overstates the loss.
+    joint = [a for a in joint if np.less_equal(a.shape, joint[0].shape).all()]
+    return roots, reduce(np.multiply, joint) if joint else None, peak
+
+
+def _to_ranks(wide: Tucker, target: Target, ranks: Ranks) -> tuple[Tucker, float]:
+    wide = rotate(wide, best_rotations(wide.core, ranks, math.inf))
+    tol = _TOL * dropped_energy(wide.core, ranks)
+    wide = rotate(wide, best_rotations(wide.core, ranks, tol))
+    if target.mask is None:
+        return corner(wide, ranks), dropped_energy(wide.core, ranks)
+    return masked.fitted(target, TuckerProblem(ranks), [corner(wide, ranks)])
+
+
+def _to_bound(wide: Tucker, target: Target, allowed: float) -> tuple[Tucker, float]:
+    if target.mask is not None:
+        return masked.smallest(target, wide, allowed)
+    wide, ranks = shrink(wide, allowed)
+    return corner(wide, ranks), dropped_energy(wide.core, ranks)
 
 
 def _lower_ranks(model: Factored, rank: Any) -> list[int | None]:
@@ -113,9 +147,14 @@ def _lower_ranks(model: Factored, rank: Any) -> list[int | None]:
     return [new or now for new, now in zip(wanted, model.rank)]
 
 
-def _affordable(model: Factored, max_error: float, size: float) -> float:
-    """The squared norm that the core, over `size`, can lose while the error stays in bounds."""
+def _affordable(model: Factored, max_error: float, size: float, total: float) -> float:
+    """What the model over `size`, whose squared norm is `total`, can lose within the bound."""
     error, report, units = model.error, model.report, model.preprocessing
+    if model.weighting is None:
+        raise ValueError(
+            "This model was fitted with a weight for every entry, too many to keep, so no bound "
+            "can be guaranteed. Truncate it to a rank."
+        )
     if report is None or report.norm is None or not (error is not None or report.projection):
         raise ValueError(
             "This model's error on its data is not known, so no bound can be guaranteed. "
@@ -124,13 +163,16 @@ def _affordable(model: Factored, max_error: float, size: float) -> float:
     norm, projection = report.norm, report.projection
     # As in a fit, the bound concerns the centred and scaled tensor.
     if units is not None or error is None:
-        if not projection:
-            raise ValueError(
-                "With centring or scaling, only the projection of complete data can be truncated "
-                "to a bound. Truncate this model to a rank, or fit again with max_error."
-            )
         error = report.history[-1]
-        norm = size * math.sqrt(energy(model.form.head / np.float64(size)) / (1 - error**2 or 1))
+        if projection:
+            norm = size * math.sqrt(total / (1 - error**2 or 1))
+        elif report.objective and error and model.loss is None:
+            norm = math.sqrt(report.objective) / error
+        else:
+            raise ValueError(
+                "The norm of this model's centred or scaled data is not known, so no bound can "
+                "be guaranteed. Truncate it to a rank, or fit again with max_error."
+            )
     if max_error < error:
         raise ValueError(f"max_error={max_error:g} is below this model's own error, {error:.4g}.")
     bound = max(max_error - 2 * float(np.finfo(model.dtype).eps), error)

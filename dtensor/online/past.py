@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, Budget
-from dtensor.blocked.sources import InMemory
+from dtensor.blocked import Budget
 from dtensor.formats.labels import Labels
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import expand, without
 from dtensor.online.unseen import Unseen
 from dtensor.solvers.cp.following import Course
 from dtensor.solvers.target import Target
+from dtensor.solvers.tucker.masked import as_target
 from dtensor.solvers.tucker.truncation import Ranks
 
 
@@ -54,17 +53,11 @@ class Past:
         return self.norm / math.sqrt(self.density) or 1.0
 
     def target(self, budget: Budget) -> Target:
-        """The summary over `unit`, as a copy to fit models to. It leaves land out, if it can."""
-        (core, factors), mode, mask = self.form.times(1 / self.unit), self.unseen.land, None
-        if mode is not None:
-            land = self.unseen.fibres[mode]
-            if factors[mode] is not None and budget.allows(8 * land.size * core.shape[mode]):
-                mask = np.asarray(~land, np.float64)
-                core = expand(core, without(factors, mode)) * mask
-                factors = [f if m == mode else None for m, f in enumerate(factors)]
-        holder = BlockedTensor(InMemory(core), budget)
+        """The summary over `unit`, as a copy to fit models to. It leaves land out."""
+        mode = self.unseen.land
+        mask = None if mode is None else np.asarray(~self.unseen.fibres[mode], np.float64)
         lost = (self.missed / self.unit) ** 2
-        return Target.copy(holder, Tucker(core, factors), lost=lost, mask=mask)
+        return as_target(self.form.times(1 / self.unit), mask, budget, lost)
 
 
 def summary_ranks(ranks: Ranks, along: int | None) -> Ranks:

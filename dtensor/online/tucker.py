@@ -19,7 +19,7 @@ from dtensor.run.job import Job
 from dtensor.solvers.completion import completed
 from dtensor.solvers.driver import iterate
 from dtensor.solvers.problem import TuckerProblem
-from dtensor.solvers.tucker import growth
+from dtensor.solvers.tucker import growth, masked
 from dtensor.solvers.tucker.blocks import orthonormalized
 from dtensor.solvers.tucker.singleshot import Exact, Singleshot
 from dtensor.solvers.tucker.truncation import Ranks, capped
@@ -115,7 +115,8 @@ class OnlineTucker(Stream[TuckerModel]):
         else:
             ranks = capped(past.ranks, form.core.shape)
             problem = TuckerProblem(ranks, self._seed, nonnegative=past.nonnegative)
-            form, estimate = growth.fitted(past.target(self._budget), problem)
+            form, distance = masked.fitted(past.target(self._budget), problem)
+            estimate = math.sqrt(distance)
         method = "online" if self._settings is None else "singleshot-online"
         form = form.times(past.unit)
         return self._dressed(TuckerModel, form, method, estimate, orthonormal=not past.nonnegative)

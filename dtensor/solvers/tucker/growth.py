@@ -13,14 +13,12 @@ from dtensor.blocked import BlockedTensor, as_blocked
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import energy, gram_matrices, only, project, unfold, without
 from dtensor.kernels.subspaces import extended, outside
-from dtensor.solvers import copies
 from dtensor.solvers.copies import Copy
-from dtensor.solvers.descent import best_of
 from dtensor.solvers.driver import State, can_subtract, iterate, uncertainty
 from dtensor.solvers.problem import TuckerProblem
 from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.blocks import Block, factor_target, hessian_matrices
-from dtensor.solvers.tucker.default import DefaultTucker, approximation
+from dtensor.solvers.tucker.default import approximation
 from dtensor.solvers.tucker.schedule import view_bytes
 from dtensor.solvers.tucker.singleshot import INNER_STEPS, Exact
 from dtensor.solvers.tucker.steps import line_search
@@ -187,15 +185,6 @@ def truncated(
         model, squared = approximation(copy, TuckerProblem(ranks, nonnegative=tuple(nonnegative)))
         return model, math.sqrt(squared)
     return corner(wide, ranks), math.sqrt(missed**2 + dropped_energy(wide.core, ranks))
-
-
-def fitted(target: Target, problem: TuckerProblem) -> tuple[Tucker, float]:
-    """`truncated`, for a summary with a mask."""
-    solver = DefaultTucker(target.tensor, problem)
-    tucker, _ = copies.truncated(target, problem.ranks)
-    starts = solver.first(Copy(target, State(tucker, math.inf)))
-    walk = best_of(solver.descend(target, starts, solver.tuning))
-    return walk.model, math.sqrt(max(walk.distance[0], 0))
 
 
 def singleshot_online(past: Tucker, solver: Exact, mode: int) -> tuple[Tucker, float]:
