@@ -132,8 +132,7 @@ def spoiled(value):
         (np.ones((4, 16, 12)), 3, "mode names 3"),
         (np.ones((0, 16, 12)), 0, "size 0"),
         (np.ones((4, 16, 12), complex), 0, "real numbers"),
-        (spoiled(np.nan), 0, "complete data"),
-        (np.ma.masked_equal(spoiled(0), 0), 0, "complete data"),
+        (spoiled(np.inf) * [np.nan, *[1] * 11], 0, r"infinite value at index \(3, 15, 11\)"),
         (Counted(spoiled(np.inf), 2).dask, 0, r"infinite value at index \(3, 15, 11\)"),
     ],
 )
@@ -205,5 +204,8 @@ def test_sparse_blocks():
     x = np.maximum(low_rank((20, 16, 12), (2, 2, 2)) - 1, 0)
     model = grown(sparse.COO(x), (10, 8, 12), [(0, 10), (1, 8)], 3).model
     assert true_error(x, model) <= 1.01 * dt.tucker(x, 3).error
-    with pytest.raises(ValueError, match="complete data"):
-        dt.OnlineTucker(2).partial_fit(sparse.COO(np.where(x > 0, x, np.nan), fill_value=np.nan))
+    holed = np.where(np.random.default_rng(0).random(x.shape) < 0.3, np.nan, x)
+    streams = (
+        grown(v, (10, 16, 12), [(0, 10)], 3) for v in (holed, sparse.COO(holed, fill_value=np.nan))
+    )
+    assert_allclose(*(dense(stream.model) for stream in streams), atol=1e-9)

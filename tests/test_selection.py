@@ -54,6 +54,7 @@ def test_a_store_is_read_at_most_five_times_and_the_figures_are_true(options, tm
     [
         ((90, 70, 60), 0, {}),
         ((90, 70, 60), 0, {"center": 0, "scale": 1}),
+        ((90, 70, 60), 0.2, {}),
         ((20, 20, 20), 0, {}),
         ((12, 11, 10), 0.2, {"center": 0}),
     ],
@@ -85,6 +86,37 @@ def test_gaps_and_sparse_tensors(kind):
     assert found.rank == 2
     assert_allclose(found.error, [true_error(x, model) for model in found.models.values()])
     assert found.held_out_error[1] == pytest.approx(found.error[1], rel=0.5)
+
+
+@pytest.mark.parametrize("kind", ["scattered", "land"])
+def test_gappy_data_is_read_a_few_times_for_all_ranks(kind):
+    x = planted((90, 70, 60), 2, noise=0.05)
+    x += 20 * x.std()
+    x[np.random.default_rng(0).random(x.shape) < (0.5 if kind == "scattered" else 0.05)] = np.nan
+    x[:, :30, : 25 * (kind == "land")] = np.nan
+    source = Counted(x, (30, 35, 20))
+    found = select_rank(source.dask, 4, starts=2)
+    assert found.rank == 3
+    assert source.passes <= found.passes <= 12
+    assert found.error[2] == pytest.approx(true_error(x, found.models[3]))
+    assert found.error[2] <= 1.01 * 0.05 / 20
+    assert np.isnan(found.models[3][0, 0, 0]) == (kind == "land")
+
+
+@pytest.mark.parametrize("shape", [(30, 1, 1), (30, 25, 20)])
+def test_weights_decide_the_rank(shape):
+    """Some entries hold a third component, but count for almost nothing."""
+    rng = np.random.default_rng(0)
+    x = planted((30, 25, 20), 2, noise=0.1)
+    light = rng.random(shape) < 0.3
+    x = x + light * planted(x.shape, 1, seed=1)
+    weight = np.where(light, 1e-7, 1 + rng.random(shape))
+    found = select_rank(x, 3, weight=weight, starts=2)
+    assert found.rank == 2
+    model, roots = found.models[2], np.sqrt(weight)
+    error = np.linalg.norm(roots * (x - model.to_numpy())) / np.linalg.norm(roots * x)
+    assert found.error[1] == model.error == pytest.approx(error) == model.score(x)
+    assert error < 0.105
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1e200])

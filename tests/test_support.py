@@ -36,6 +36,12 @@ def gaps(fit):
     assert true_error(X, fit(HOLED, 2)) < 0.05
 
 
+def weight(fit):
+    spoiled = np.isnan(HOLED)
+    model = fit(X + spoiled, 2, weight=np.where(spoiled, 1e-6, 1 + X))
+    assert true_error(X, model) < 0.05
+
+
 def sparse_input(fit):
     assert true_error(X, fit(pytest.importorskip("sparse").COO.from_numpy(X), 2)) < 0.05
 
@@ -82,7 +88,7 @@ def fixed(fit):
 
 CHECKS = {
     check.__name__: check
-    for check in (gaps, sparse_input, nonnegative, max_error, init, ridge, l1, fixed)
+    for check in (gaps, weight, sparse_input, nonnegative, max_error, init, ridge, l1, fixed)
 }
 
 
@@ -97,8 +103,16 @@ def test_cell(call, method, need, supported):
             check(fit)
 
 
+@pytest.mark.parametrize(("call", "method"), [row[:2] for row in ROWS])
+def test_every_method_takes_weights_that_are_a_product(call, method):
+    spoiled = np.arange(20)[:, None, None] < 3
+    x, weight = X[:20, :20, :20], np.where(spoiled, 1e-9, 1)
+    model = getattr(dt, call)(x + spoiled, 2, method=method, weight=weight)
+    assert true_error(x[3:], (model.to_numpy()[3:], [None] * 3)) < 0.05
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("option", ["nonnegative", "init", "ridge", "l1", "fixed"])
+@pytest.mark.parametrize("option", ["weight", "nonnegative", "init", "ridge", "l1", "fixed"])
 def test_a_check_fails_if_its_option_is_ignored(option):
     def ignoring(x, rank, **options):
         options.pop(option, None)

@@ -41,8 +41,10 @@ def refit_core(model: M, x: Any, nonnegative: bool) -> M:
     # Listing every mode would say that the core is non-negative too.
     signed_core = len(model.nonnegative) == model.ndim and core.min() < 0
     arrays: Any = core.astype(dtype), [f if f is None else f.astype(dtype) for f in form.factors]
-    context = model._context() | {"error": state.error, "labels": job.labels, "loss": None}
-    refitted = type(model)(*arrays, **context | ({"nonnegative": ()} if signed_core else {}))
+    context = model._context()
+    context.update(error=state.error, labels=job.labels, loss=None)
+    context.update(nonnegative=() if signed_core else model.nonnegative)
+    refitted = type(model)(*arrays, **context)
     passes = job.tensor.meter.passes
     if model.preprocessing is not None:  # errors are in the data's own units
         refitted.error, passes = score(refitted, x), passes + 1

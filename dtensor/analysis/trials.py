@@ -40,9 +40,9 @@ def trials(tensor: BlockedTensor, held: Holdout, largest: CpProblem, passes: int
         except GapFound:
             tensor.accept_gaps()
     training = held.hidden(tensor)
-    if tensor.has_gaps and not (tensor.is_sparse or tensor.is_small):
-        if copy := training.attempt(partial(_filled, training, largest)):
-            return partial(_fits, training, copy)
+    shared = tensor.has_gaps and not (tensor.is_sparse or tensor.is_small)
+    if shared and (copy := training.attempt(partial(_filled, training, largest))):
+        return partial(_fits, training, copy)
     return _on_data(training, held)
 
 

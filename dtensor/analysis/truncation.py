@@ -93,9 +93,10 @@ def truncate(model: M, rank: Any, max_error: float | None) -> M:
         small, lost = _to_bound(wide, target, _affordable(model, bound, unit, total))
     error, report = _account(model, math.sqrt(lost) * unit, math.sqrt(lost / (total or 1)))
     if roots:
-        small = orthonormalized(times_rows(small, {m: 1 / root for m, root in roots.items()}))
+        form: Any = times_rows(small, {mode: 1 / root for mode, root in roots.items()})
+        small = orthonormalized(form)
     report = replace(report, seconds=time.perf_counter() - began)
-    context = model._context() | {"error": error, "report": report}
+    context: dict[str, Any] = model._context() | {"error": error, "report": report}
     return from_form(type(model), small.times(size), dtype=model.dtype, **context)
 
 

@@ -25,7 +25,7 @@ class Probe(NamedTuple):
 
     @classmethod
     def carried(cls, carry: Mapping[str, Any]) -> Self:
-        return cls(*map(carry.get, cls._fields))
+        return cls(carry["positions"], carry["values"], carry.get("roots"))
 
     def cut(self, part: slice) -> Self:
         roots = None if self.roots is None else self.roots[part]

@@ -236,8 +236,8 @@ class Exact(Solver):
         record, rose = {"gradient_norms": tuple(norms)}, old.exact and error > old.error
         if rose and "iterate" in old.carry and self.settings.step == "line-search":
             # The step was too long for these gaps. One of 1 can only fail by rounding.
-            change, carry = math.inf if step > 1 else 0.0, {"step": max(step / 2, 1.0)}
-            return replace(old, change=change, carry=carry, record=record)
+            change = math.inf if step > 1 else 0.0
+            return replace(old, change=change, carry={"step": max(step / 2, 1.0)}, record=record)
         change = off_plateau(relative_gain(tensor, sum(gains), error), error)
         carry = {"iterate": ahead, "step": step}
         return State(orthonormalized(model, modes), error, True, change, carry, record)
@@ -359,7 +359,8 @@ class Inexact(Exact):
         read: Any = data
         if tensor.has_gaps:
             misfit = Slices(tensor.misfit(model), self.mode, data.runs)
-            read = Completion(misfit, take(model, {self.mode: data.rows}), step)
+            part: Any = take(model, {self.mode: data.rows})
+            read = Completion(misfit, part, step)
         model, distance, norms = self.sampled_sweep(read, model, self.mode, data.rows, 1, last_step)
 
         sums = (turn and state.carry.get("sums")) or [0.0, 0.0]
