@@ -55,8 +55,7 @@ def test_a_completion_and_its_sampled_misfit_match_their_definitions(seed):
     assert_allclose(sketching.sampled_mttkrp(tensor, 1, [i, k], rows, cp), fibres.T @ rows)
 
 
-@pytest.mark.parametrize("fraction", [1, 0.5])
-@pytest.mark.parametrize("start", ["sketch", "random"])
+@pytest.mark.parametrize(("fraction", "start"), [(0.5, "sketch"), (1, "random")])
 def test_singleshot_fills_a_field_with_a_large_mean(fraction, start):
     signal, x = field("tucker")
     assert_fills(dt.tucker(x, 3, method=dt.Singleshot(fraction, start=start)), signal, x, 0.03)

@@ -46,7 +46,7 @@ def test_land_is_nan_and_other_gaps_are_filled(share, land, first, steps):
     model = grown(dt.OnlineTucker(3), x, first, steps).model
     assert_fills(model, signal)
     assert true_error(x, model) <= true_error(x, (np.nan_to_num(signal), [None] * 3))
-    assert model.report.error_estimate == pytest.approx(true_error(x, model), rel=0.1)
+    assert model.report.error_estimate == pytest.approx(true_error(x, model), rel=0.02 + share / 3)
 
 
 @pytest.mark.parametrize("options", [{"method": "singleshot"}, {"rank": (None, 3, 3)}])

@@ -47,15 +47,20 @@ def absorb(
     # The residual of a share ρ of the entries, over ρ, is an unbiased estimate of the whole one.
     odds = unseen.unmarked(blanks, tensor.shape) / block.count - 1 if block.count else 0.0
     step = min(whole.places / whole.count, 1 + odds)
+    refit = partial(_refitted, past, tensor, block, whole, mode, plan, along, step)
     if not past.blocks or along != past.along or _reveals(past.unseen, block, mode):
-        return _refitted(past, tensor, block, whole, mode, plan, along, step)
+        return refit()
     model, filled = None, tensor
     if block.count < unseen.unmarked(blanks, tensor.shape):
+        # Each slice has its own equations, so a long block may get fewer spare columns.
+        width = math.isqrt(tensor.budget.room // 8 // tensor.shape[mode])
+        if width < (plan.ranks[mode] or 1):
+            return refit()
         noise = _noise(past)
-        model, residual = predicted(past.form, noise, tensor, mode)
+        model, residual = predicted(past.form, noise, tensor, mode, width)
         usual = (noise * tensor.scale) ** 2 * block.count + 1e-14 * tensor.energy
         if odds * (residual - usual) > _HARMLESS * usual:
-            return _refitted(past, tensor, block, whole, mode, plan, along, step)
+            return refit()
     if block.missing:
         filled = completed(tensor, model, np.full([1] * tensor.ndim, step), blanks)
     plan = plan._replace(ranks=summary_ranks(plan.ranks, along))
@@ -65,16 +70,19 @@ def absorb(
     return replace(past, form=form, missed=math.hypot(past.missed, missed / math.sqrt(step)))
 
 
-def predicted(past: Tucker, noise: float, tensor: BlockedTensor, mode: int) -> tuple[Tucker, float]:
+def predicted(
+    past: Tucker, noise: float, tensor: BlockedTensor, mode: int, width: int
+) -> tuple[Tucker, float]:
     """New slices in the subspaces of an orthonormal model, and their scaled squared residual.
 
-    Each slice's row has the Gaussian prior that the past's rows suggest, so that a slice with few
+    Each slice's row has at most `width` entries, and the Gaussian prior that the past's rows suggest, so that a slice with few
     observations is filled with little more than they show.
     """
     core, factors = past.times(tensor.scale).core, list[Any](past.factors)
     if factors[mode] is None:
         slices = unfold(core, mode)
         core = contract(core, leading(slices, min(*slices.shape, _DIRECTIONS)), mode)
+    core = core.take(range(min(width, core.shape[mode])), mode)
     factors[mode] = rows = np.zeros((tensor.shape[mode], core.shape[mode]))
     grams, rhs = tensor.row_equations(Tucker(core, factors), mode)
     prior = (noise * tensor.scale) ** 2 * past.shape[mode] + 1e-14 * grams.max()

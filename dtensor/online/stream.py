@@ -192,7 +192,7 @@ class Stream(ABC, Generic[M]):
         block, norm = Unseen(tensor.shape), None
         if tensor.has_gaps:
             tensor = filling.densified(tensor)
-            block, norm = census(tensor, mode)
+            block, norm = census(tensor, mode, past.unseen if past.blocks else None)
         if not (block.count or past.blocks):
             raise ValueError("The first block has no observed entries: all are NaN or masked.")
         whole = past.unseen.joined(block, mode) if past.blocks else block

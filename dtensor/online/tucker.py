@@ -135,7 +135,9 @@ class OnlineTucker(Stream[TuckerModel]):
 def _completed(past: Past, tensor: BlockedTensor, mode: int) -> BlockedTensor:
     """The block, with the model's predictions in its gaps."""
     noise = past.missed / math.sqrt(past.unseen.places)
-    model, _ = filling.predicted(orthonormalized(past.form), noise, tensor, mode)
+    model, _ = filling.predicted(
+        orthonormalized(past.form), noise, tensor, mode, past.form.rank(mode)
+    )
     return completed(tensor, model, np.ones([1] * tensor.ndim))
 
 

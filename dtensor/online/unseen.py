@@ -5,7 +5,7 @@ the empty ones count as land while they are more than scattered gaps would expla
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,21 +75,25 @@ class Unseen:
         modes, shape = range(len(self.shape)), list(self.shape)
         shape[mode] += block.shape[mode]
         slices = {m: join([self.slices, block.slices], m, [m]) for m in modes}
-        fibres = {
-            m: join([self.fibres, block.fibres], m, _across(m, modes))
-            for m in _by_likelihood({*self.fibres, *block.fibres}, shape, mode)
-        }
-        whole = Unseen(tuple(shape), self.missing + block.missing, _any(slices), _any(fibres))
-        kept = mode, whole.land  # other masks would grow with the stream, for nothing
-        fibres = {m: mask for m, mask in whole.fibres.items() if m in kept}
-        return Unseen(whole.shape, whole.missing, whole.slices, fibres)
+        pair = self.fibres, block.fibres
+        fibres = {m: join(pair, m, _across(m, modes)) for m in self.watched(mode)}
+        return Unseen(tuple(shape), self.missing + block.missing, _any(slices), _any(fibres))
+
+    def watched(self, mode: int) -> list[int]:
+        """The modes along which fibres may be land, for a block along `mode`.
+
+        Empty fibres along any other are clouds, whose mask would grow with the stream.
+        """
+        kept = mode, self.land
+        return sorted((m for m in self.fibres if m in kept), key=lambda m: m != mode)
 
 
-def census(tensor: BlockedTensor, mode: int) -> tuple[Unseen, float]:
+def census(tensor: BlockedTensor, mode: int, past: Unseen | None) -> tuple[Unseen, float]:
     """What a dense block along `mode` leaves unseen, and its norm, from one pass."""
     modes, shape = range(tensor.ndim), tensor.shape
+    watched = past.watched(mode) if past else sorted(modes, key=lambda m: (m != mode, -shape[m]))
     along, needed = [], 0
-    for m in _by_likelihood(modes, shape, mode) if tensor.ndim > 2 else ():
+    for m in watched if tensor.ndim > 2 else ():
         if tensor.budget.allows(needed := needed + 8 * tensor.size // shape[m]):
             along.append(m)
     keeps = [(m,) for m in modes] + [_across(m, modes) for m in along]
@@ -115,10 +119,6 @@ def _seen_and_squares(tile: Tile) -> list[Any]:
 
 def _across(mode: int, modes: range) -> tuple[int, ...]:
     return tuple(m for m in modes if m != mode)
-
-
-def _by_likelihood(modes: Iterable[int], shape: Sequence[int], growing: int) -> list[int]:
-    return sorted(modes, key=lambda m: (m != growing, -shape[m], m))
 
 
 def _any(masks: Mapping[int, Array]) -> dict[int, Array]:
