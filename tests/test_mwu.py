@@ -89,13 +89,15 @@ def test_exact_and_empty_tensors(method):
 
 
 @BOTH
-@pytest.mark.parametrize(("value", "message"), [(np.inf, "infinite"), (np.nan, "missing")])
 @pytest.mark.parametrize("chunks", [None, 10])
-def test_values_that_are_not_finite_are_named(method, value, message, chunks):
+def test_infinity_is_named_and_a_stray_gap_is_left_out(method, chunks):
     x, _ = planted(noise=0.1)
-    x[39, 2, 49] = value
-    with pytest.raises(ValueError, match=rf"{message}.*\(39, 2, 49\)"):
+    x[39, 2, 49] = np.inf
+    with pytest.raises(ValueError, match=r"infinite.*\(39, 2, 49\)"):
         dt.cp(x if chunks is None else da.from_array(x, chunks), 3, method=method)
+    x[39, 2, 49] = np.nan
+    model = dt.cp(x if chunks is None else da.from_array(x, 25), 3, method=method, tol=1e-3)
+    assert model.error == pytest.approx(true_error(x, model)) == pytest.approx(0.1, rel=0.03)
 
 
 @BOTH

@@ -99,7 +99,8 @@ def test_cell(call, method, need, supported):
     if supported:
         check(fit)
     else:
-        with pytest.raises(ValueError, match=f"does not support {need}"):
+        refused = "(gaps|weight)" if need == "weight" else need  # one mechanism serves both
+        with pytest.raises(ValueError, match=f"does not support {refused}"):
             check(fit)
 
 

@@ -75,8 +75,8 @@ def predicted(
 ) -> tuple[Tucker, float]:
     """New slices in the subspaces of an orthonormal model, and their scaled squared residual.
 
-    Each slice's row has at most `width` entries, and the Gaussian prior that the past's rows suggest, so that a slice with few
-    observations is filled with little more than they show.
+    Each slice's row has at most `width` entries, and the Gaussian prior that the past's rows
+    suggest, so that a slice with few observations is filled with little more than they show.
     """
     core, factors = past.times(tensor.scale).core, list[Any](past.factors)
     if factors[mode] is None:
