@@ -16,6 +16,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.blocked.sources import as_source
 from dtensor.formats.lazy import reconstruct
+from dtensor.formats.values import Values
 from dtensor.io import as_dask
 from dtensor.kernels.cells import kept_shape
 from dtensor.kernels.forms import Tucker
@@ -185,7 +186,8 @@ def _joined(past: Past, brief: bool, tensor: BlockedTensor, mode: int) -> Blocke
         masks = [mask for mask in masks if mask.shape[mode] == 1 and not mask.all()]
     new = as_dask(densified(tensor).source.array).map_blocks(with_nan, dtype=np.float64)
     chunks = ["auto" if m == mode else each for m, each in enumerate(new.chunks)]
-    joint = da.concatenate([reconstruct(form, tuple(chunks), [None, None, *masks]), new], mode)
+    old = reconstruct(Values(form, [None, None, *masks], None), tuple(chunks))
+    joint = da.concatenate([old, new], mode)
     return _beside(tensor, joint.compute() if 2 * joint.nbytes <= tensor.budget.room else joint)
 
 
