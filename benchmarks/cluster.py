@@ -22,7 +22,6 @@ from benchmarks.isolate import isolated
 from benchmarks.measure import timed
 from benchmarks.out_of_core import difference, write
 from dtensor import clusters
-from dtensor.blocked.graph import batch_size
 from dtensor.planning import plan
 
 KILLED = {
@@ -161,7 +160,7 @@ def paper(folder: Path, length: int = 100_000, max_passes: int = 0, checkpoint: 
     options: dict[str, Any] = {"max_passes": max_passes or None}
     options["checkpoint"] = checkpoint or folder / "fit"
     with clusters.local(2, memory="1GB") as client:
-        print(planned := plan(x, 5, model="cp", **options), flush=True)
+        print(plan(x, 5, model="cp", **options), flush=True)
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         costs = Costs(client)
         with watching([process.pid for process in family]) as seen:
@@ -172,7 +171,7 @@ def paper(folder: Path, length: int = 100_000, max_passes: int = 0, checkpoint: 
         cosines = [abs(a.T @ b).max(axis=0) for a, b in zip(model.factors, planted.factors)]
         print(f"1 - least cosine with a planted column: {1 - np.min(cosines):.1e}")
         print(f"distance from the planted model: {difference(planted, model.form):.1e}")
-        costs.show(planned.tasks, 8 * math.prod(x.chunksize))
+        costs.show()
 
 
 class Costs:
@@ -195,7 +194,7 @@ class Costs:
         here = [time.thread_time(), sum(client.run(moved).values())]
         return np.array([*client.run_on_scheduler(scheduler), *here])
 
-    def show(self, tiles: int, tile_bytes: int) -> None:
+    def show(self) -> None:
         tasks, work, loop, solver, moved = self._read(self.client) - self.before
         block = self.client.submit(np.ones, 2**23)
         self.client.submit(len, block).result()
@@ -204,10 +203,7 @@ class Costs:
         print(f"scheduler {1e3 * loop / tasks:.2f} ms a task")
         print(f"workers sent {moved / 1e9:.2f} GB; a large result moves at {rate / 1e9:.2f} GB/s")
         for workers in 2, 16, 256:
-            # More workers get smaller batches, and so more tasks.
-            batches = [batch_size(tiles, tile_bytes, n) for n in (2, workers)]
-            scheduling = loop * batches[0] / batches[1]
-            seconds = max(work / workers, scheduling) + solver + moved / rate
+            seconds = work / workers + loop + solver + moved / rate / workers
             print(f"projection for {workers} workers: {seconds:.0f} s")
 
 

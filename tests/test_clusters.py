@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 import dtensor as dt
 from dtensor import clusters
-from dtensor.blocked import as_blocked, graph
+from dtensor.blocked import as_blocked, course
 from dtensor.cli import main
 from dtensor.planning import plan
 from dtensor.run.interrupts import Interrupted
@@ -64,13 +64,14 @@ def test_tasks_and_spans_are_named(client):
 
 def test_a_long_factor_is_sent_in_parts(client, monkeypatch):
     x, (_, factors) = dt.synthetic.cp((400_000, 4, 3), 5, chunks=(20_000, 4, 3))
-    rows, build = [], graph.Scheduler._graph
+    rows, build = [], course.Course.run
 
-    def spy(self, jobs, *rest):
-        rows.extend(len(job.arguments[0][0]) for job in jobs)
-        return build(self, jobs, *rest)
+    def spy(self, span, listed):
+        run = build(self, span, listed)
+        rows.append(sum(len(step.job.arguments[0][0]) for step in run.steps))
+        return run
 
-    monkeypatch.setattr(graph.Scheduler, "_graph", spy)
+    monkeypatch.setattr(course.Course, "run", spy)
     blocked = as_blocked(x)
     form = dt.CPModel(np.ones(5), factors).form
     with warnings.catch_warnings(action="error"):  # the factor is 16 MB

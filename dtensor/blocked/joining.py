@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dtensor.io.coordinates import from_scipy, is_scipy_sparse
+from dtensor.kernels import buffers
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.sparse import Entries
 
@@ -32,7 +33,7 @@ def join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
     masked = any(isinstance(chunk, np.ma.MaskedArray) for chunk in chunks)
     # Dask does not hold a chunk to its array's dtype.
     dtype = np.result_type(*{np.asarray(chunk).dtype for chunk in chunks})
-    tile = (np.ma if masked else np).empty(shape, dtype)
+    tile = (np.ma if masked else buffers).empty(shape, dtype)
     for box, chunk in pairs:
         tile[box] = chunk
     return tile

@@ -5,7 +5,7 @@ that the last run had, and the finished part of the pass that it was in.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from dtensor.blocked.questions import Question
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import arrays_in
+from dtensor.blocked.tiling import Tiles
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.reading import Reading
 
@@ -27,7 +28,7 @@ class Tally:
 
     measure: bool
     """Whether it sums the squared norm."""
-    boxes: list[Box] = field(default_factory=list)
+    boxes: Sequence[Box] = field(default_factory=list)
     done: int = 0
     arrays: dict[int, Array] = field(default_factory=dict)
     energy: float = 0.0
@@ -42,15 +43,16 @@ class Tally:
     """Of the values that those tiles held, if it sums that."""
     strays: Array | None = None
     """The places of the gaps that they read as zeros."""
+    spared: int = 0
+    """The entries that had been kept, and so were not read."""
 
     def packed(self) -> "Tally":
         """With its boxes as one array, for a checkpoint."""
-        bounds: Any = np.array([[(rows.start, rows.stop) for rows in box] for box in self.boxes])
+        bounds: Any = Tiles.of(self.boxes).bounds
         return replace(self, boxes=bounds)
 
     def unpacked(self) -> "Tally":
-        bounds = np.asarray(self.boxes).tolist()
-        return replace(self, boxes=[tuple(slice(*b) for b in box) for box in bounds])
+        return replace(self, boxes=Tiles(np.asarray(self.boxes)))
 
 
 class Journal:

@@ -5,7 +5,7 @@ that an earlier run took before the first whole pass, and, at the end of the fit
 this run has not seen itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dtensor.blocked import checksums, sizing, tiling
@@ -15,7 +15,7 @@ from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Tally
 from dtensor.blocked.passes import Checksum, ask_tiles
 from dtensor.blocked.sources import InGraph, Source
-from dtensor.kernels.products import Array, volume
+from dtensor.kernels.products import Array, Box
 from dtensor.kernels.reading import Reading
 
 
@@ -53,7 +53,7 @@ class Ledger:
 
     def end(self, tally: Tally, whole: bool, inherited: Tally | None) -> None:
         assert tally.checksum is not None
-        if not whole or sum(map(volume, tally.boxes)) != self.source.size:
+        if not whole or tiling.Tiles.of(tally.boxes).entries < self.source.size * (1 - 1e-12):
             if self._whole is None:
                 samples = self._earlier if inherited else self._samples
                 samples.append(_owed(tally.boxes, tally.checksum))
@@ -92,5 +92,5 @@ class Ledger:
             raise OtherData
 
 
-def _owed(boxes: list[Any], expected: Array) -> Tally:
+def _owed(boxes: Sequence[Box], expected: Array) -> Tally:
     return Tally(False, boxes, arrays={0: expected}, checksum=checksums.empty())

@@ -12,13 +12,19 @@ from dask.task_spec import Task
 
 from dtensor.blocked import checksums, sizing
 from dtensor.blocked.budget import Budget
+from dtensor.blocked.course import Course
+from dtensor.blocked.dispatch_cluster import sums_on_cluster
+from dtensor.blocked.dispatch_here import sums_here
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Journal, Tally
+from dtensor.blocked.keeping import Keeper
 from dtensor.blocked.questions import Output, Question
+from dtensor.blocked.runs import Recipe
 from dtensor.blocked.sources import Source
 from dtensor.blocked.tasks import Job, Place, Share, all_strays, answer
 from dtensor.blocked.threads import serial_blas
-from dtensor.kernels.products import Array, Box, volume, whole_box
+from dtensor.blocked.tiling import Tiles
+from dtensor.kernels.products import Array, whole_box
 from dtensor.kernels.reading import GapFound, Reading
 
 
@@ -32,7 +38,7 @@ class Rescaled(Exception):
 
 @dataclass
 class Meter:
-    """Counts the data read, in passes."""
+    """Counts passes. Limits and solvers go by all of them, whatever was kept and so not read."""
 
     limit: float = math.inf
     passes: float = 0.0
@@ -42,6 +48,24 @@ class Meter:
     """Where passes are recorded, if the fit has a checkpoint."""
     ledger: Any = None
     """The `Ledger` that then compares what they read."""
+    keeper: Keeper | None = None
+    spared: float = 0.0
+    """The part of `passes` that came from what it keeps."""
+
+    @property
+    def reads(self) -> float:
+        """Of the source, in passes."""
+        return self.passes - self.spared
+
+    @contextmanager
+    def keeping(self, source: Source, solver: int) -> Iterator[None]:
+        """Keep as much of `source` as the budget holds, beside `solver` bytes."""
+        self.keeper = keeper = Keeper(source, solver)
+        try:
+            yield
+        finally:
+            self.keeper = None
+            keeper.close()
 
     def allows(self, share: float) -> bool:
         return self.passes + share <= self.limit + 1e-9
@@ -55,12 +79,12 @@ class Meter:
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
         """For reads that are no part of the fit: they are not counted, limited or journalled."""
-        passes, journal = self.passes, self.journal
+        before = self.passes, self.spared, self.journal
         self.passes, self.journal = 0.0, None
         try:
             yield
         finally:
-            self.passes, self.journal = passes, journal
+            self.passes, self.spared, self.journal = before
 
     def show(self, passes: float) -> None:
         if self.watcher is not None:
@@ -85,14 +109,6 @@ def ask_directly(source: Source, question: Question, reading: Reading) -> Tally:
     return Tally(reading.measure, [], 0, arrays, share.energy, share.peak, strays=share.strays)
 
 
-def places_of(question: Question, outputs: list[Output], box: Box) -> list[Place]:
-    """Where in each output a tile's share goes."""
-    return [
-        (number, tuple((rows.start, rows.stop) for rows in question.place(output, box)))
-        for number, output in enumerate(outputs)
-    ]
-
-
 def ask_tiles(
     scheduler: Scheduler,
     tally: Tally,
@@ -102,22 +118,26 @@ def ask_tiles(
     budget: Budget,
     advance: Callable[[int], None],
     added: Callable[[], None] | None,
+    keeper: Keeper | None = None,
 ) -> None:
     """Add the shares of the tiles that `tally` lacks to it, and call `added` after each."""
-    outputs = question.outputs(scheduler.source.shape)
-    places = [places_of(question, outputs, box) for box in tally.boxes]
-    checked = tally.checksum is not None
-    jobs = (
-        Job(box, question.kernel, question.arguments(box), where, reading, checked)
-        for box, where in zip(tally.boxes[tally.done :], places[tally.done :])
-    )
-    total = _Total(tally, outputs, places, reading.dtype, saved=added is not None)
-    largest = max(map(volume, tally.boxes))
-    load = sizing.load(scheduler.source, budget, scheduler, len(places), largest, total.saved)
-    shares = scheduler.run(jobs, label, load, advance, None if added else total.lay)
+    source, tiles = scheduler.source, Tiles.of(tally.boxes)
+    if tally.done == len(tiles):
+        return
+    recipe = Recipe(source, question, reading, tally.checksum is not None)
+    load = sizing.load(source, budget, scheduler, tiles.largest, brief=added is not None)
+    course = Course(recipe, tiles, tally.done, label, load, keeper)
+    outputs, summed = question.outputs(source.shape), course.placement.summed
+    total = _Total(tally, outputs, summed, reading.dtype, saved=added is not None)
+    if scheduler.client is not None:
+        shares = sums_on_cluster(scheduler, course, advance)
+    else:
+        shares = sums_here(scheduler, course, advance, None if added else total.lay)
     with serial_blas(), np.errstate(all="ignore"), closing(shares):
         for share, count in shares:
             total.add(share, count)
+            if keeper is not None:
+                keeper.note(tiles, share.held, tally.done == len(tiles))
             if tally.strays is not None and len(tally.strays) > reading.strays:
                 raise GapFound("The tensor has many missing values (NaN or masked).")
             del share
@@ -132,14 +152,14 @@ class _Total:
         self,
         tally: Tally,
         outputs: list[Output],
-        places: list[list[Place]],
+        summed: list[bool],
         dtype: np.dtype,
         saved: bool,
     ) -> None:
         """If `saved`, the arrays may be written to a checkpoint before they are filled."""
         self.tally, self.outputs, self.dtype, self.saved = tally, outputs, dtype, saved
-        self.summed = [len(set(each)) < len(each) for each in zip(*places)]
-        self.filled = {place for where in places[: tally.done] for place in where}
+        self.summed, self.resumed = summed, tally.done > 0
+        self.filled: set[Place] = set()
         self.allocating = threading.Lock()
 
     def lay(self, share: Share) -> Share:
@@ -159,7 +179,7 @@ class _Total:
             tally.checksum = checksums.add(tally.checksum, share.checksum)
         if share.strays is not None:
             tally.strays = all_strays([tally.strays, share.strays])
-        tally.done += count
+        tally.done, tally.spared = tally.done + count, tally.spared + share.spared
         tally.sound = True
 
     def _put(self, place: Place, block: Array) -> None:
@@ -172,7 +192,7 @@ class _Total:
                 if self.saved:
                     arrays[number].fill(0)
         index: Any = (*(slice(*b) for b in bounds), ...)
-        if place in self.filled:
+        if self.summed[number] and (self.resumed or place in self.filled):
             arrays[number][index] += block
         else:
             arrays[number][index] = block

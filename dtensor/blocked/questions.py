@@ -39,7 +39,7 @@ class Question:
     """The modes that every tile must span."""
 
     @cached_property
-    def _rows(self) -> dict[tuple[int, int], Array]:
+    def _rows(self) -> dict[tuple[int, int, int], Array]:
         return {}
 
     @property
@@ -67,7 +67,7 @@ class Question:
         if box is None:
             return self.factors
         return [
-            None if f is None else self._rows.setdefault((mode, rows.start), f[rows])
+            None if f is None else self._rows.setdefault((mode, rows.start, rows.stop), f[rows])
             for mode, (f, rows) in enumerate(zip(self.factors, box))
         ]
 

@@ -1,21 +1,21 @@
 """Putting any question to a source, and keeping what the reads show of its values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from dtensor.blocked import sizing, tiling
+from dtensor.blocked import footprint, keeping, sizing, tiling
 from dtensor.blocked.budget import Budget
 from dtensor.blocked.fingerprint import OtherData
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.journal import Tally
-from dtensor.blocked.passes import Meter, Rescaled, ask_directly, ask_tiles
+from dtensor.blocked.passes import Checksum, Meter, Rescaled, ask_directly, ask_tiles
 from dtensor.blocked.questions import Question
-from dtensor.blocked.sources import Source
-from dtensor.kernels.products import Array, Box, volume
+from dtensor.blocked.sources import Source, origin
+from dtensor.kernels.products import Array, Box
 from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
 
 _DIRECT_BYTES = 2**24  # in memory, less than this is done before a graph would have started
@@ -52,7 +52,7 @@ class Reader:
         self.known_energy: float | None = None
         """The squared norm, once a whole pass has measured it, which costs no extra read."""
         self._copy: Reader | None = None
-        self._tilings: dict[sizing.Tiling, list[Box]] = {}
+        self._tilings: dict[sizing.Tiling, tiling.Tiles] = {}
         self._rescaled = self._intermediate = False
         self._hearsay = False
         """Whether the squared norm comes from a checkpoint, and no read has confirmed it."""
@@ -91,7 +91,7 @@ class Reader:
             self.precision, self.known_energy = _DOUBLE, None
 
     def ask(
-        self, question: Question, boxes: list[Box] | None = None, share: float | None = None
+        self, question: Question, boxes: Sequence[Box] | None = None, share: float | None = None
     ) -> list[Array]:
         """Answer a question from every tile, or from `boxes`, which are `share` of the data."""
         if self._copy is not None:
@@ -108,6 +108,7 @@ class Reader:
         else:
             tally = self._ask_tiles(question, reading, boxes, share)
         self.found = tally.strays
+        self.meter.spared += tally.spared / self.size
         if reading.measure:
             # A sample may suggest a scale, but only a whole pass may change it.
             if self.checks_range and tally.peak and (share is None or not self._rescaled):
@@ -117,7 +118,7 @@ class Reader:
         return [tally.arrays[number] for number in range(len(tally.arrays))]
 
     def _ask_tiles(
-        self, question: Question, reading: Reading, boxes: list[Box] | None, share: float | None
+        self, question: Question, reading: Reading, boxes: Sequence[Box] | None, share: float | None
     ) -> Tally:
         meter, journal, source = self.meter, self.meter.journal, self.source
         tally = Tally(reading.measure)
@@ -128,12 +129,15 @@ class Reader:
                 raise GapFound(tally.gap)
             return tally
         scheduler = Scheduler(source)
+        keeper = self._keeper(question, scheduler, whole=boxes is None)
         if not tally.done:
             tally.boxes = boxes or self.tiles(question, scheduler)
+            if keeper is not None and boxes is None:
+                tally.boxes = keeper.tiling(tiling.Tiles.of(tally.boxes), question)
             tally.measure |= self._hearsay and share is None
         ledger = meter.ledger if meter.ledger and meter.ledger.covers(source) else None
         inherited = ledger and ledger.begin(tally)
-        read = sum(map(volume, tally.boxes[: tally.done]))
+        read = tiling.Tiles.of(tally.boxes[: tally.done]).entries
 
         def advance(entries: int) -> None:
             nonlocal read
@@ -144,7 +148,9 @@ class Reader:
         reading = reading._replace(measure=tally.measure)
         try:
             added = None if journal is None else journal.changed
-            ask_tiles(scheduler, tally, question, reading, label, self.budget, advance, added)
+            ask_tiles(
+                scheduler, tally, question, reading, label, self.budget, advance, added, keeper
+            )
         except GapFound as gap:
             if journal is not None:
                 journal.end(replace(tally, gap=str(gap)))
@@ -158,6 +164,18 @@ class Reader:
             if ledger:
                 ledger.settle(journal.changed)
         return tally
+
+    def _keeper(
+        self, question: Question, scheduler: Scheduler, whole: bool
+    ) -> keeping.Keeper | None:
+        """What keeps this source, once it has left room for this question."""
+        keeper, source = self.meter.keeper, self.source
+        if keeper is None or source.local or keeper.source is not origin(source):
+            return None
+        asked = question if whole else Checksum()  # a sample's tiles are no larger
+        each = footprint.of_pass(self, asked, scheduler)
+        keeper.limit(keeping.capacity(source, self.budget, scheduler, keeper.solver, each))
+        return keeper
 
     def _confirm(self, measured: float) -> None:
         tolerance = 1e-5 if _SINGLE in (self.precision, self.dtype) else 1e-12
@@ -174,7 +192,7 @@ class Reader:
             self.require_double()
             raise Rescaled
 
-    def tiles(self, question: Question, scheduler: Scheduler) -> list[Box]:
+    def tiles(self, question: Question, scheduler: Scheduler) -> tiling.Tiles:
         plan = sizing.plan(self.source, self.budget, scheduler, question, self.has_gaps)
         if plan not in self._tilings:
             self._tilings[plan] = tiling.tiles(

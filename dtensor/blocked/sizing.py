@@ -7,10 +7,23 @@ from dask.utils import format_bytes
 
 from dtensor.blocked import tiling
 from dtensor.blocked.budget import Budget
-from dtensor.blocked.graph import Load, Scheduler
+from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.questions import Question
-from dtensor.blocked.sources import Source
+from dtensor.blocked.sources import Source, origin
 from dtensor.kernels.dense import Modes
+
+_MOST_ROUNDS = 24  # tiles for each of a cluster's threads, if the data has no more to fill them
+
+
+class Load(NamedTuple):
+    """What a pass may hold at a time."""
+
+    room: int
+    """Bytes of partial results, in each process."""
+    threads: int
+    """Of each process, that may have a tile in hand."""
+    brief: bool = False
+    """Whether results should come in small instalments, for a checkpoint."""
 
 
 class Tiling(NamedTuple):
@@ -30,8 +43,12 @@ def plan(
     most = _here(budget, scheduler).tile(scheduler.threads)
     if source.resident and source.dtype.itemsize >= 4 and not gaps:  # read in place, never held
         most += most + most // 4
-    # Each thread gets equally many tiles, so that none idles at the end.
-    rounds = max(2, math.ceil(source.nbytes / threads / (most - most // 16)))
+    if origin(source).distant:  # others are on their way meanwhile
+        most //= 2
+    # Each thread gets equally many tiles, so that none idles at the end. The more workers, the
+    # likelier a slow one, whose last tile must then be a small part of the pass.
+    least = min(max(scheduler.workers, 2), _MOST_ROUNDS)
+    rounds = max(least, math.ceil(source.nbytes / threads / (most - most // 16)))
     even = max(source.nbytes // (rounds * threads), 2**21)
     nbytes = min(most, even + even // 16)
     if gaps:  # such a block is copied, with zeros in the gaps
@@ -43,12 +60,12 @@ def plan(
 def cuts(source: Source, plan: Tiling) -> list[int]:
     if source.sparse:
         return tiling.sparse_cuts(source, plan.threads, plan.whole)
-    return tiling.plan_cuts(source, plan.nbytes, plan.widths, plan.summed, plan.whole)
+    return tiling.plan_cuts(
+        source, plan.nbytes, plan.widths, plan.summed, plan.whole, not source.local
+    )
 
 
-def load(
-    source: Source, budget: Budget, scheduler: Scheduler, tiles: int, largest: int, brief: bool
-) -> Load:
+def load(source: Source, budget: Budget, scheduler: Scheduler, largest: int, brief: bool) -> Load:
     """Tiles that chunks or whole fibres have made too large are read fewer at a time.
 
     The `largest` has that many entries.
@@ -59,7 +76,7 @@ def load(
         _require_of_workers(nbytes, scheduler, "a tile", 'use smaller chunks or method="auto"')
         if not budget.allows(threads * nbytes):
             threads = max(1, min(threads, budget.limit // (4 * nbytes)))
-    return Load(tiles, _here(budget, scheduler).room, threads, brief)
+    return Load(_here(budget, scheduler).room, threads, brief)
 
 
 def require_chunk(source: Source, budget: Budget, scheduler: Scheduler) -> None:

@@ -11,11 +11,10 @@ import dask
 import numpy as np
 from dask.blockwise import Blockwise
 from dask.core import flatten
-from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task
 
 from dtensor.blocked.joining import join
-from dtensor.blocked.upstream import Upstream, annotations_of
+from dtensor.blocked.upstream import Upstream, annotations_of, computes
 from dtensor.io import Stored, as_array, as_dask
 from dtensor.kernels.products import Array, Box, storage_axes
 from dtensor.kernels.sparse import Entries
@@ -34,6 +33,10 @@ class Source:
     """Whether any box of it is a free view."""
     sparse = False
     absent_missing = False
+    scattered = False
+    """Whether its chunks are separate objects, so that no order of reading them is better."""
+    distant = False
+    """Whether a read spends most of its time waiting."""
     worthwhile = 2**26
     """The bytes past which a larger tile saves nothing."""
     steps = ""
@@ -86,6 +89,11 @@ class Source:
         """Whether chunks share much upstream work, which each graph of a pass would repeat."""
         return False
 
+    @property
+    def worth_keeping(self) -> bool:
+        """Whether a copy of its values would save anything."""
+        return not (self.local or self.sparse)
+
     @cached_property
     def chunk_shape(self) -> tuple[int, ...]:
         """The largest extent of a chunk in each mode."""
@@ -99,6 +107,11 @@ class Source:
             chunk[mode] = min(self.shape[mode], max(run, 1))
             run = -(-run // self.shape[mode])
         return chunk
+
+
+def origin(source: Source) -> Source:
+    """The source that is read, before any function of its values."""
+    return origin(base) if (base := getattr(source, "base", None)) else source
 
 
 class InMemory(Source):
@@ -164,7 +177,8 @@ class InStore(Source):
     def __init__(self, array: Any, most: float) -> None:
         """A shard of more than `most` bytes is read by its inner chunks."""
         super().__init__(array)
-        self._unit = array.chunks
+        self._unit, self.distant = array.chunks, array.distant
+        self.scattered = array.scattered
         if array.inner and math.prod(array.chunks) * self.dtype.itemsize > most:
             self._unit = array.inner
 
@@ -215,7 +229,17 @@ class InGraph(Source):
             layers = getattr(self.array.__dask_graph__(), "layers", {}).values()
             return any(len(layer) > 1 and not isinstance(layer, Blockwise) for layer in layers)
         first = self._keys(tuple(slice(0, 1) for _ in self.shape))
-        return len(cull(self.upstream.graph, first)[0]) > _OWN_TASKS
+        return len(self.upstream.needed(first)) > _OWN_TASKS
+
+    @cached_property
+    def worth_keeping(self) -> bool:  # type: ignore[override]
+        """Not if its chunks are in memory already, as after `persist`."""
+        layers = getattr(self.array.__dask_graph__(), "layers", {})
+        if self.sparse or len(layers) != 1:
+            return not self.sparse
+        (only,) = layers.values()
+        # Listing a Blockwise layer's tasks could take hours.
+        return isinstance(only, Blockwise) or any(map(computes, only.values()))
 
     @cached_property
     def _embeds(self) -> bool:
@@ -224,7 +248,7 @@ class InGraph(Source):
     def cargo(self, box: Box) -> Any:
         if not self._embeds or self.entangled:
             return ()
-        nodes = cull(self.upstream.graph, self._keys(box))[0].values()
+        nodes = self.upstream.needed(self._keys(box)).values()
         return [node.value if isinstance(node, DataNode) else node for node in nodes]
 
     def tasks(self, box: Box) -> int:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtensor.blocked import checksums
-from dtensor.blocked.allocator import reuse_pages
 from dtensor.blocked.blocks import as_block, plain, without_strays
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.products import Array, Box
@@ -39,11 +38,10 @@ class Share(NamedTuple):
     checksum: Array | None = None
     strays: Array | None = None
     """The places, one in each row, of the gaps that were read as zeros."""
-
-
-def share_bytes(places: Iterable[Place], reading: Reading) -> int:
-    entries = sum(math.prod(b - a for a, b in bounds) for _, bounds in places)
-    return entries * reading.dtype.itemsize
+    spared: int = 0
+    """The entries that came from a shelf, and not from the source."""
+    held: tuple[tuple[str, int], ...] = ()
+    """The tiles that are on a shelf: its worker, and their number in the pass."""
 
 
 def arrays_in(value: Any) -> Iterator[Array]:
@@ -57,7 +55,6 @@ def arrays_in(value: Any) -> Iterator[Array]:
 
 def answer(values: Any, job: Job) -> Share:
     """Run the job's kernel on a tile, checking the values on the way."""
-    reuse_pages()
     try:
         return _answer(values, job)
     except GapFound:
@@ -87,29 +84,50 @@ def _answer(values: Any, job: Job) -> Share:
     return Share(dict(zip(places, results)), energy, top)
 
 
-def answer_checked(values: Any, steps: Sequence[Callable[[Any], Any]], job: Job) -> Share:
-    """`answer`, with the checksum of the values as they were before `steps`."""
+def answer_after(values: Any, functions: Sequence[Callable[[Any], Any]], job: Job) -> Share:
+    """`answer`, for what `functions` make of the values. A checksum is of those that were read."""
     with np.errstate(all="ignore"):
-        checksum = checksums.of_tile(plain(values), job.box)
-    for step in steps:
-        values = step(values)
+        checksum = checksums.of_tile(plain(values), job.box) if job.checked else None
+    for function in functions:
+        values = function(values)
     share = answer(values, job) if job.places else Share({}, 0.0, 0.0)
     return share._replace(checksum=checksum)
 
 
-def merge(shares: Sequence[Share]) -> Share:
-    """Add shares block by block, in order and in float64."""
+def merge(shares: Iterable[Share]) -> Share:
+    """Add shares block by block, in order and in float64. It holds only one of them at a time."""
     blocks: dict[Place, Array] = {}
+    own: set[Place] = set()
+    rest = []
+    for share in shares:
+        _add(blocks, own, share.blocks)
+        rest.append(share._replace(blocks={}))
+        del share
+    sums = [share.checksum for share in rest if share.checksum is not None]
     with np.errstate(all="ignore"):
-        for share in shares:
-            for place, block in share.blocks.items():
-                if place in blocks:
-                    block = np.add(blocks[place], block, dtype=np.float64)
-                blocks[place] = block
-        sums = [share.checksum for share in shares if share.checksum is not None]
         checksum = reduce(checksums.add, sums) if sums else None
-    energy, top = sum(s.energy for s in shares), max(s.peak for s in shares)
-    return Share(blocks, energy, top, checksum, all_strays(s.strays for s in shares))
+    return Share(
+        blocks,
+        sum(share.energy for share in rest),
+        max(share.peak for share in rest),
+        checksum,
+        all_strays(share.strays for share in rest),
+        sum(share.spared for share in rest),
+        tuple(tile for share in rest for tile in share.held),
+    )
+
+
+def _add(blocks: dict[Place, Array], own: set[Place], more: dict[Place, Array]) -> None:
+    """Only the blocks in `own` were made here, and so may be changed."""
+    with np.errstate(all="ignore"):
+        for place, block in more.items():
+            if place in own:
+                blocks[place] += block
+            elif place in blocks:
+                blocks[place] = np.add(blocks[place], block, dtype=np.float64)
+                own.add(place)
+            else:
+                blocks[place] = block
 
 
 def all_strays(lists: Iterable[Array | None]) -> Array | None:

@@ -1,17 +1,65 @@
-"""Grouping storage chunks into tiles, each the work of one task."""
+"""Grouping storage chunks into tiles, which are read and multiplied one at a time."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from dtensor.blocked.sources import Source
+from dtensor.blocked.sources import Source, origin
 from dtensor.kernels.products import Array, Box
 
 _FACTOR_ENTRIES = 2**18  # the most of one factor that a task should carry
+_CACHED_BYTES = 2**23  # a tile that is still in the cache when it has been read
+_MANY_TILES = 2**14
+
+
+class Tiles(Sequence[Box]):
+    """Boxes in one array, since a pass may have a million."""
+
+    def __init__(self, bounds: Array) -> None:
+        self.bounds = bounds
+        """For each box and mode, where it begins and ends."""
+
+    @classmethod
+    def of(cls, boxes: Iterable[Box]) -> "Tiles":
+        if isinstance(boxes, Tiles):
+            return boxes
+        bounds = [[(rows.start, rows.stop) for rows in box] for box in boxes]
+        return cls(np.array(bounds, np.int64) if bounds else np.empty((0, 0, 2), np.int64))
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Tiles(self.bounds[index])
+        return tuple(slice(*pair) for pair in self.bounds[index].tolist())
+
+    def __iter__(self) -> Iterator[Box]:
+        return (tuple(slice(*pair) for pair in box.tolist()) for box in self.bounds)
+
+    def part(self, start: int, stop: int) -> "Tiles":
+        return self[start:stop]
+
+    @property
+    def entries(self) -> int:
+        return int(self._volumes().sum())
+
+    @property
+    def largest(self) -> int:
+        """The most entries in one."""
+        return int(self._volumes().max())
+
+    def span(self, mode: int, size: int) -> bool:
+        """Whether each holds whole fibres along a mode of this size."""
+        return bool((self.bounds[:, mode] == (0, size)).all())
+
+    def _volumes(self) -> Array:
+        """In floats, since a sparse tensor's box may have more entries than int64 can count."""
+        return (self.bounds[..., 1] - self.bounds[..., 0]).prod(axis=1, dtype=np.float64)
 
 
 def plan_cuts(
@@ -20,12 +68,15 @@ def plan_cuts(
     widths: Sequence[int],
     summed: Sequence[int] = (),
     whole: Sequence[int] = (),
+    in_runs: bool = False,
 ) -> list[int]:
     """Into how many parts to cut each mode.
 
     `widths` are the columns that each mode is contracted to (0 if it is not), and `summed` the
     modes that no output keeps. A tile first grows where contraction would otherwise barely
     shrink it, and then in storage order. It always spans the modes in `whole`.
+
+    Shares that are added up `in_runs` cost less than joining chunks, so such tiles stay smaller.
     """
     shape = source.shape
     cuts = [1 if mode in whole else len(e) - 1 for mode, e in enumerate(source.edges)]
@@ -54,7 +105,7 @@ def plan_cuts(
         if mode in summed and source.resident:
             innermost = [m for m in source.axes if m in summed][-1]
             return math.inf if mode == innermost else widths[mode] / 2
-        return (16 if mode in summed else 4) * widths[mode]
+        return (16 if mode in summed and not in_runs else 4) * widths[mode]
 
     growing = [mode for mode in source.axes if widths[mode]]
     while growing := [mode for mode in growing if extent(mode) < wanted(mode)]:
@@ -62,8 +113,14 @@ def plan_cuts(
         if not grow(mode, tile_bytes):
             growing.remove(mode)
     # In memory any box is cheap to read, so tiles span summed modes, and their shares stay small.
-    for mode in sorted(source.axes, key=lambda m: source.resident and m in summed)[::-1]:
-        while grow(mode, min(tile_bytes, source.worthwhile)):
+    order = sorted(source.axes, key=lambda m: source.resident and m in summed)[::-1]
+    enough = source.worthwhile
+    if in_runs and (root := origin(source)).scattered:
+        order = list(source.axes)  # each chunk then has a contiguous place to be decoded in
+        if not root.distant:
+            enough = min(enough, max(_CACHED_BYTES, source.nbytes // _MANY_TILES))
+    for mode in order:
+        while grow(mode, min(tile_bytes, enough)):
             pass
     return cuts
 
@@ -91,12 +148,12 @@ def _edges(source: Source, mode: int, count: int) -> Array:
     return np.unique(edges[nearest.round().astype(int)])
 
 
-def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> list[Box]:
+def tiles(source: Source, cuts: Sequence[int], summed: Sequence[int] = ()) -> Tiles:
     """The tiles, ordered so that those which add into the same block of an output are adjacent."""
-    bounds = (itertools.pairwise(edges.tolist()) for edges in grid(source, cuts))
-    ranges = [list(itertools.starmap(slice, pairs)) for pairs in bounds]
+    edges = grid(source, cuts)
     order = sorted(source.axes, key=lambda mode: mode in summed)
-    position = [order.index(mode) for mode in range(len(order))]
-    return [
-        tuple(box[p] for p in position) for box in itertools.product(*(ranges[m] for m in order))
-    ]
+    cells = np.indices([len(edges[mode]) - 1 for mode in order]).reshape(len(order), -1)
+    bounds = np.empty((cells.shape[1], len(order), 2), np.int64)
+    for mode, cell in zip(order, cells):
+        bounds[:, mode, 0], bounds[:, mode, 1] = edges[mode][cell], edges[mode][cell + 1]
+    return Tiles(bounds)

@@ -1,12 +1,14 @@
 """The tasks that make a dask array's chunks, as a pass runs them."""
 
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import dask
 import numpy as np
 from dask._task_spec import convert_legacy_task
 from dask.core import istask
+from dask.optimization import cull
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 
 from dtensor.io.faults import retried
@@ -20,6 +22,11 @@ def annotations_of(x: Any) -> dict[str, Any]:
     layer = getattr(getattr(x, "dask", None), "layers", {}).get(getattr(x, "name", None))
     notes = getattr(layer, "annotations", None) or {}
     return {name: notes[name] for name in notes.keys() & _SCHEDULING}
+
+
+def computes(node: Any) -> bool:
+    """Whether a graph's node is a task, rather than data or a future."""
+    return hasattr(node, "func") or (type(node) is tuple and bool(node) and callable(node[0]))
 
 
 class Upstream:
@@ -47,6 +54,10 @@ class Upstream:
         self._barriers = {k for k, node in graph.items() if getattr(node, "block_fusion", False)}
         self.nests = not (self.annotations or self._barriers)
         """Whether every chunk that has a task is computed in its tile's own."""
+
+    def needed(self, keys: Iterable[Any]) -> dict[Any, Any]:
+        """The tasks for those of `keys` that are its own, with all that they depend on."""
+        return cull(self.graph, list({key for key in keys if key in self.graph}))[0]
 
     def node(self, key: Any) -> Any:
         """A chunk's own task or data, to be nested in the kernel's: then chunks cannot pile up.

@@ -12,22 +12,37 @@ _PATIENCE = 2.0  # seconds without a result, before the scheduler is asked why
 _log = logging.getLogger("dtensor")
 
 
+class Vigil:
+    """Logs, ever more rarely, why no worker can make the result that a client waits for."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self._since, self._due = time.monotonic(), _PATIENCE
+
+    def keep(self, advanced: bool) -> None:
+        """To be called now and then, with whether anything has come of the wait."""
+        client = self.client
+        if advanced:
+            self._since, self._due = time.monotonic(), _PATIENCE
+        if (waited := time.monotonic() - self._since) < _PATIENCE:
+            return
+        if failure := getattr(client.cluster, "failure", None):  # set by `clusters.batch`
+            raise OSError(failure)
+        if waited >= self._due:
+            self._due = waited + min(max(waited / 2, _PATIENCE), 30)
+            if reason := _ask(client):
+                message = "dtensor is waiting for workers (%.0f s so far): the cluster at %s %s."
+                _log.warning(message, waited, client.scheduler.address, reason)
+                self._due = waited + min(max(waited, 30), 600)
+
+
 def result(future: Any) -> Any:
-    """The future's result. If no worker can make it, that is logged, ever more rarely."""
-    client, began, due = future.client, time.monotonic(), 0.0
+    client, vigil = future.client, Vigil(future.client)
     gathering = client.gather([future], errors="skip", asynchronous=True)
     fetch = asyncio.run_coroutine_threadsafe(gathering, client.loop.asyncio_loop)
     try:
         while not concurrent.futures.wait([fetch], _PATIENCE).done:
-            if failure := getattr(client.cluster, "failure", None):  # set by `clusters.batch`
-                raise OSError(failure)
-            if (waited := time.monotonic() - began) < due:
-                continue
-            due = min(1.5 * waited, waited + 30)
-            if reason := _ask(client):
-                message = "dtensor is waiting for workers (%.0f s so far): the cluster at %s %s."
-                _log.warning(message, waited, client.scheduler.address, reason)
-                due = waited + min(max(waited, 30), 600)
+            vigil.keep(False)
     finally:
         fetch.cancel()
     return found[0] if (found := fetch.result()) else future.result()  # which raises its error

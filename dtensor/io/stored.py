@@ -53,6 +53,16 @@ class Stored(ABC):
         self.chunks = None if chunks is None else tuple(map(int, chunks))
         self.axes = tuple(range(self.ndim) if axes is None else axes)
 
+    @property
+    def distant(self) -> bool:
+        """Whether requests take long to answer, so that many should be under way at once."""
+        return getattr(getattr(self, "source", None), "distant", False)  # of what it wraps
+
+    @property
+    def scattered(self) -> bool:
+        """Whether each chunk is an object of its own, which is decoded straight into a region."""
+        return getattr(getattr(self, "source", None), "scattered", False)
+
     def __getitem__(self, key: Any) -> np.ndarray:
         """Read a region. The result may be read-only, and need not be contiguous."""
         key = key if isinstance(key, tuple) else (key,)

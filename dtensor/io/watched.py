@@ -9,7 +9,7 @@ import zarr
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
-from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore, ZipStore
 
 from dtensor.io.pinned import Pinned
 from dtensor.io.urls import redacted
@@ -48,6 +48,7 @@ class Watched(WrapperStore[Any]):
                 self.archive = Pinned(store.path, file and file.fileno())
                 store = store if file else None
         self._given, self._process = None if self.folder else store, os.getpid()
+        self.is_remote = not (self.folder or self.archive or type(store) is MemoryStore)
 
     @property
     def _store(self) -> Any:  # type: ignore[override]

@@ -1,15 +1,19 @@
 """A Zarr array as a stored array."""
 
-import itertools
 import os
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from dtensor.io.distant import fetch, on_network
 from dtensor.io.fast_zarr import accelerated, usable
+from dtensor.io.plain_zarr import PlainChunks, parts
 from dtensor.io.stored import Region, Stored
 from dtensor.io.urls import redacted
+from dtensor.kernels import buffers
+
+_TINY = 2**18  # bytes of a chunk, below which zarrs gains more than its copy costs
 
 
 class ZarrArray(Stored):
@@ -25,22 +29,63 @@ class ZarrArray(Stored):
         self.array = watched(array)
         self.folder = getattr(self.array.store, "folder", None)
 
+    @cached_property
+    def distant(self) -> bool:  # type: ignore[override]
+        return on_network(self.folder.path) if self.folder else self._is_remote
+
+    @property
+    def scattered(self) -> bool:
+        plain = (self.folder or self._is_remote) and self._plain
+        return bool(plain and plain.nbytes >= _TINY)
+
+    @property
+    def _is_remote(self) -> bool:
+        return getattr(self.array.store, "is_remote", False)
+
     def _read(self, region: Region) -> np.ndarray:
-        folder = self.folder
-        direct = folder and folder.locate() == folder.path and all(s.step == 1 for s in region)
-        if not (direct and usable()) or self._reader is self.array:
-            return np.asarray(self.array[region])
+        folder, block = self.folder, None
+        if region and all(s.step == 1 for s in region) and self.dtype.kind in "biuf":
+            if self._is_remote:
+                fetch(self.array, region, self._plain, block := self._blank(region))
+            elif folder and folder.locate() == folder.path:
+                block = self._from_folder(region, folder.path)
+                block = block if folder.locate() == folder.path else None
+        return np.asarray(self.array[region]) if block is None else block
+
+    def _blank(self, region: Region) -> np.ndarray:
+        return buffers.empty([rows.stop - rows.start for rows in region], self.dtype)
+
+    def _from_folder(self, region: Region, root: str) -> np.ndarray | None:
+        """None leaves the read to Zarr, which tells damage from a passing fault."""
+        plain, key = self._plain, self.array.metadata.encode_chunk_key
+        wanted = list(parts(region, self.chunks or ()))
+        rust = (
+            (plain is None or plain.nbytes < _TINY) and usable() and self._reader is not self.array
+        )
+        absent = []
         try:
-            block = np.asarray(self._reader[region])
-        except (OSError, RuntimeError, ValueError):  # Zarr tells damage from a passing fault
-            return np.asarray(self.array[region])
-        # zarrs reads the folder itself, so what it found absent is looked up again.
-        cells = [range(s.start // c, -(-s.stop // c)) for s, c in zip(region, self.chunks or ())]
-        keys = map(self.array.metadata.encode_chunk_key, itertools.product(*cells))
-        assert folder is not None
-        if absent := [key for key in keys if not os.path.exists(f"{folder.path}/{key}")]:
-            self.array.store.confirm_absent(absent)
-        return block if folder.locate() == folder.path else np.asarray(self.array[region])
+            if rust:
+                block = np.asarray(self._reader[region])
+                absent = [p for p in wanted if not os.path.exists(f"{root}/{key(p.cell)}")]
+            elif plain is not None and self.array.fill_value is not None:
+                block = self._blank(region)
+                for part in wanted:
+                    try:
+                        plain.load(f"{root}/{key(part.cell)}", part, block)
+                    except FileNotFoundError:
+                        block[part.place] = self.array.fill_value
+                        absent.append(part)
+            else:
+                return None
+        except (OSError, RuntimeError, ValueError):
+            return None
+        if absent:  # the folder was read behind the guard's back
+            self.array.store.confirm_absent([key(part.cell) for part in absent])
+        return block
+
+    @cached_property
+    def _plain(self) -> PlainChunks | None:
+        return PlainChunks.of(self.array)
 
     @cached_property
     def _reader(self) -> Any:

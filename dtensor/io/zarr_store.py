@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dtensor.io.chunking import chunked
+from dtensor.io.distant import REQUESTS
 from dtensor.io.faults import retried
 from dtensor.io.packing import RANGES, SCALING, unpacked
 from dtensor.io.urls import redacted
@@ -97,6 +98,9 @@ def _open_node(where: Path | str, shown: str, options: Options) -> Any:
     from zarr.storage import FsspecStore, ZipStore
 
     store: Any = where
+    if str(where).startswith("s3://"):  # its driver would otherwise queue them ten at a time
+        pool = {"max_pool_connections": REQUESTS} | (options or {}).get("config_kwargs", {})
+        options = (options or {}) | {"config_kwargs": pool}
     if isinstance(where, Path) and where.is_file():
         store = ZipStore(where, mode="r")
     elif isinstance(where, str) and "::" in where:  # Zarr would make each link asynchronous

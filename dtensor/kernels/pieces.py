@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dtensor.kernels import buffers
 from dtensor.kernels.products import Array, boxes, energy, run_shape
 
 # A piece is cast, multiplied and measured while in the cache. Smaller ones contend for the GIL.
@@ -19,7 +20,7 @@ def contract(
 
     The axes of `x` are in storage order, and it may be a window of a larger array.
     """
-    out = np.empty((*x.shape[:axis], matrix.shape[1], *x.shape[axis + 1 :]), matrix.dtype)
+    out = buffers.empty((*x.shape[:axis], matrix.shape[1], *x.shape[axis + 1 :]), matrix.dtype)
     source, target = _as_matrices([x, out], axis)
     steps, step = _piece_shape(source, matrix, convert is not None or measure)
     norm = 0.0

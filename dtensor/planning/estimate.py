@@ -10,11 +10,11 @@ from dask.blockwise import Blockwise
 from dask.utils import format_bytes, key_split
 
 from dtensor import api, options
-from dtensor.blocked import BlockedTensor, sizing
+from dtensor.blocked import BlockedTensor, footprint, sizing
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.sources import InGraph, Source
+from dtensor.blocked.upstream import computes
 from dtensor.formats.units import Preprocessing
-from dtensor.planning import footprint
 from dtensor.run.fitting import Fit
 from dtensor.run.problems import cp_problem, tucker_problem
 from dtensor.run.weighing import Weighing
@@ -184,7 +184,7 @@ def plan(
         tile=max((p.tile for p in passes), key=math.prod),
         workers=scheduler.workers * remote,
         threads=scheduler.threads,
-        worker_memory=max(footprint.of_worker(tensor, p) for p in passes) if remote else 0,
+        worker_memory=max(footprint.of_worker(source, p) for p in passes) if remote else 0,
         client_memory=client,
         upstream=_upstream(source),
         notes=notes,
@@ -230,14 +230,9 @@ def _upstream(source: Source) -> tuple[str, ...]:
     lazy = (
         name
         for name, layer in layers
-        if isinstance(layer, Blockwise) or any(map(_computes, layer.values()))
+        if isinstance(layer, Blockwise) or any(map(computes, layer.values()))
     )
     return tuple(dict.fromkeys(map(key_split, lazy)))
-
-
-def _computes(node: Any) -> bool:
-    """Whether a graph's node is a task, rather than data or a future."""
-    return hasattr(node, "func") or (type(node) is tuple and bool(node) and callable(node[0]))
 
 
 def _notes(source: Source, problem: Any) -> tuple[str, ...]:
