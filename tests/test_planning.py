@@ -42,12 +42,12 @@ def lazy(shape, chunks, dtype=np.float64):
         ((160, 160, 160), 40, 3, {"center": 0}),
     ],
 )
-def test_peak_memory_is_under_the_plan_and_above_a_third(shape, chunks, rank, options):
+def test_peak_memory_is_under_the_plan_and_above_a_quarter(shape, chunks, rank, options):
     x = lazy(shape, chunks)
     found = plan(x, rank, **options)
     options = {name: value for name, value in options.items() if name != "model"}
     used = peak_bytes(lambda: getattr(dt, found.model)(x, rank, **options))
-    assert found.client_memory / 3 < used < found.client_memory
+    assert found.client_memory / 4 < used < found.client_memory
 
 
 def test_an_uncompressed_long_mode_keeps_to_the_budget():

@@ -51,8 +51,10 @@ class Course:
         self.load, self.keeper, self.source = load, keeper, recipe.source
         outputs = recipe.question.outputs(self.source.shape)
         self.placement = Placement(recipe.question, outputs, tiles, recipe.reading.dtype.itemsize)
-        self.terms = keeper and keeper.terms(tiles)
+        self.terms = keeper.terms(tiles) if keeper else None
         self.distant = origin(self.source).distant
+        self.reads: list[int] = []
+        """The entries that are known to have been read, should the pass end early."""
 
     @cached_property
     def self_contained(self) -> bool:

@@ -254,7 +254,8 @@ class _Dispatch:
             for child in node.children:
                 self._release(child)
             if not node.children:
-                self.advance(self.course.tiles.part(*node.span).entries)
+                self.advance(entries := self.course.tiles.part(*node.span).entries)
+                self.course.reads.append(0 if node.holder else entries)
                 if node.began is not None and node.holder is None and len(node.copies) == 1:
                     self.paces.append((now - node.began) / (node.span.stop - node.span.start))
         if ended:

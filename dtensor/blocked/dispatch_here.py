@@ -31,9 +31,10 @@ def sums_here(
     """
     stopped = threading.Event()
 
-    def check() -> None:
+    def check(entries: int) -> None:
         if stopped.is_set():  # Dask leaves the other threads running after an error or Ctrl-C
             raise CancelledError
+        course.reads.append(entries)
 
     shelf = course.keeper and course.keeper.shelf
     hooks = (shelf, check, lay) if scheduler.in_process else ()
@@ -71,6 +72,7 @@ def _parts(course: Course, laid: bool) -> Iterator[list[Span]]:
     """The runs of each graph. Their sums all come when it ends, so they must fit in memory."""
     load, longest = course.load, course.longest(_RUN_BYTES * (1 + 3 * course.distant), 0)
     for start, stop in _instalments(course):
+        sizes: Iterator[int]
         if course.distant:  # each run begins with a wait
             length = min(-(-(stop - start) // load.threads), longest)
             sizes = (min(length, stop - at) for at in range(start, stop, length))

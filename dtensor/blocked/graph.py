@@ -6,6 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import dask
@@ -87,8 +88,11 @@ class Scheduler:
         }
         if self.client is None:
             return list(self.compute(tasks, self.threads))
-        with waiting.seceded():
-            return [*map(waiting.result, self.submit(tasks, {}))]
+        with waiting.seceded(), ExitStack() as stack:
+            futures = self.submit(tasks, {})
+            for future in futures:
+                stack.callback(future.release)
+            return [*map(waiting.result, futures)]
 
     def compute(self, tasks: dict[Any, Any], threads: int, **options: Any) -> Any:
         """Their results, without a cluster, and from at most `threads` tasks at a time."""

@@ -44,7 +44,7 @@ class Tally:
     strays: Array | None = None
     """The places of the gaps that they read as zeros."""
     spared: int = 0
-    """The entries that had been kept, and so were not read."""
+    """The entries that were not read: they had been kept, or a gap came first."""
 
     def packed(self) -> "Tally":
         """With its boxes as one array, for a checkpoint."""

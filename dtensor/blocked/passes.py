@@ -50,7 +50,7 @@ class Meter:
     """The `Ledger` that then compares what they read."""
     keeper: Keeper | None = None
     spared: float = 0.0
-    """The part of `passes` that came from what it keeps."""
+    """The part of `passes` that was not read: it had been kept, or a gap ended the pass."""
 
     @property
     def reads(self) -> float:
@@ -133,16 +133,22 @@ def ask_tiles(
         shares = sums_on_cluster(scheduler, course, advance)
     else:
         shares = sums_here(scheduler, course, advance, None if added else total.lay)
-    with serial_blas(), np.errstate(all="ignore"), closing(shares):
-        for share, count in shares:
-            total.add(share, count)
-            if keeper is not None:
-                keeper.note(tiles, share.held, tally.done == len(tiles))
-            if tally.strays is not None and len(tally.strays) > reading.strays:
-                raise GapFound("The tensor has many missing values (NaN or masked).")
-            del share
-            if added is not None:
-                added()
+    unread = tiles[tally.done :].entries + tally.spared
+    try:
+        with serial_blas(), np.errstate(all="ignore"), closing(shares):
+            for share, count in shares:
+                total.add(share, count)
+                if keeper is not None:
+                    keeper.note(tiles, share.held, tally.done == len(tiles))
+                if tally.strays is not None and len(tally.strays) > reading.strays:
+                    raise GapFound("The tensor has many missing values (NaN or masked).")
+                del share
+                if added is not None:
+                    added()
+    except GapFound:
+        failing = 0 if scheduler.in_process else tiles.largest  # elsewhere it goes uncounted
+        tally.spared = max(unread - sum(course.reads) - failing, 0)
+        raise
 
 
 class _Total:

@@ -30,7 +30,7 @@ class Placement:
             order = np.argsort(corners, kind="stable")
             again = np.diff(corners[order]) == 0
             self._previous[order[1:][again], number] = order[:-1][again]
-        self.summed: list[bool] = (self._previous >= 0).any(axis=0).tolist()
+        self.summed = [bool(each.max() >= 0) for each in self._previous.T]
         """For each output, whether several tiles add to one block."""
         self._itemsize = itemsize
 

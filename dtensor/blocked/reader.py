@@ -126,6 +126,7 @@ class Reader:
             tally = journal.begin(source, question, reading, share or 1.0)
         if tally.complete:
             if tally.gap is not None:
+                meter.spared += tally.spared / self.size
                 raise GapFound(tally.gap)
             return tally
         scheduler = Scheduler(source)
@@ -152,6 +153,7 @@ class Reader:
                 scheduler, tally, question, reading, label, self.budget, advance, added, keeper
             )
         except GapFound as gap:
+            meter.spared += tally.spared / self.size
             if journal is not None:
                 journal.end(replace(tally, gap=str(gap)))
             raise

@@ -3,7 +3,7 @@
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from contextvars import copy_context
@@ -68,7 +68,7 @@ class Run:
     """The number of its first tile in the pass."""
     distant: bool
     terms: Terms | None
-    needs: Sequence[Hashable] = ()
+    needs: Sequence[Any] = ()
     steps: Sequence[Step] | bytes = ()
     """Perhaps pickled, and left out if the task is given a recipe."""
 
@@ -77,28 +77,32 @@ def perform(
     run: Run,
     inputs: Sequence[Any],
     shelf: Shelf | None = None,
-    check: Callable[[], None] | None = None,
+    check: Callable[[int], None] | None = None,
     lay: Callable[[Share], Share] | None = None,
     steps: Iterable[Step] | None = None,
 ) -> Share:
     """The sum of the run's shares, each passed through `lay`. `inputs` are what it `needs`.
 
-    `check` is called before each tile, and raises if nobody wants the result any more.
+    Before each tile, `check` is told how many entries will be read. It raises if nobody wants
+    the result any more.
     """
     given = dict(zip(run.needs, inputs))
     if steps is None:
         steps = pickle.loads(run.steps) if isinstance(run.steps, bytes) else run.steps
 
     def fetch(number: int, step: Step) -> tuple[Step, Any, dict[str, Any]]:
-        if check is not None:
-            check()
         box, held = step.job.box, {"held": (("", number),)}
-        if shelf is None or run.terms is None:
-            return step, _evaluated(step.read, given), {}
-        if (values := shelf.take(box)) is not None:
-            return step, values, {"spared": volume(box), **held}
+        kept = shelf.take(box) if shelf and run.terms else None
+        if check is not None:
+            check(volume(box) if kept is None else 0)
+        if kept is not None:
+            return step, kept, {"spared": volume(box), **held}
         values = _evaluated(step.read, given)
-        return step, values, held if shelf.offer(box, values, run.terms) else {}
+        return (
+            step,
+            values,
+            held if shelf and run.terms and shelf.offer(box, values, run.terms) else {},
+        )
 
     def share(step: Step, values: Any, notes: dict[str, Any]) -> Share:
         result = answer_after(values, step.functions, step.job)._replace(**notes)
@@ -119,12 +123,12 @@ def perform_remotely(run: Run, inputs: Sequence[Any], recipe: bytes | None) -> S
     worker = get_worker()
     task = worker.state.tasks.get(worker.get_current_task())
 
-    def check() -> None:
+    def check(_: int) -> None:
         if task is not None and task.state == "cancelled":
             raise Reschedule  # unlike an error, harmless if the task is wanted again meanwhile
 
-    shelf = run.terms and worker.data.get(shelf_key(run.terms, worker.address))
-    if shelf is not None and run.terms is not None:
+    shelf: Any = None
+    if run.terms and (shelf := worker.data.get(shelf_key(run.terms, worker.address))):
         shelf.trim(run.terms.capacity)
     steps = None if recipe is None else pickle.loads(recipe).steps(run.tiles)
     share = perform(run, inputs, shelf, check, None, steps)

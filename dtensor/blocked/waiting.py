@@ -40,11 +40,9 @@ def result(future: Any) -> Any:
     client, vigil = future.client, Vigil(future.client)
     gathering = client.gather([future], errors="skip", asynchronous=True)
     fetch = asyncio.run_coroutine_threadsafe(gathering, client.loop.asyncio_loop)
-    try:
-        while not concurrent.futures.wait([fetch], _PATIENCE).done:
-            vigil.keep(False)
-    finally:
-        fetch.cancel()
+    # It is never cancelled, which could leave the client unable to gather anything again.
+    while not concurrent.futures.wait([fetch], _PATIENCE).done:
+        vigil.keep(False)
     return found[0] if (found := fetch.result()) else future.result()  # which raises its error
 
 
