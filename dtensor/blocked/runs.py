@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -127,8 +127,10 @@ def perform_remotely(run: Run, inputs: Sequence[Any], recipe: bytes | None) -> S
         if task is not None and task.state == "cancelled":
             raise Reschedule  # unlike an error, harmless if the task is wanted again meanwhile
 
-    shelf: Any = None
-    if run.terms and (shelf := worker.data.get(shelf_key(run.terms, worker.address))):
+    shelf = cast(
+        "Shelf | None", run.terms and worker.data.get(shelf_key(run.terms, worker.address))
+    )
+    if shelf and run.terms:
         shelf.trim(run.terms.capacity)
     steps = None if recipe is None else pickle.loads(recipe).steps(run.tiles)
     share = perform(run, inputs, shelf, check, None, steps)
