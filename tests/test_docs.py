@@ -22,11 +22,11 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 BLOCK = re.compile(r"^(<!-- not run -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OPTIONAL = {"h5py", "matplotlib", "netCDF4", "numba", "pandas", "pyttb", "sparse", "tensorly"}
-OPTIONAL |= {"dask_jobqueue", "xarray"}
+OPTIONAL |= {"constriction", "dask_jobqueue", "xarray"}
 NEEDS = {
     "first-fit": ["bokeh"],
     "amino-acids": ["pygenten"],
-    "climate": ["iris-sample-data", "netCDF4"],
+    "climate": ["constriction", "hdf5plugin", "iris-sample-data", "netCDF4"],
     "el-nino": ["netCDF4"],
     "stream": ["iris-sample-data", "netCDF4"],
 }
