@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 import numpy as np
 from scipy.special import pdtrc
 
-from dtensor.blocked import totals
+from dtensor.blocked import glimpse, totals
 from dtensor.blocked.questions import Output
 from dtensor.blocked.tensor import BlockedTensor, Gaps
 from dtensor.kernels import cells
@@ -17,75 +18,180 @@ from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries
 
 _CHANCE = 1e-6  # how often scattered gaps may be mistaken for a region
+_UNEVEN = 0.15  # the spread of the fibres' densities, over their mean, that slows an even fill
 
 
-def survey(tensor: BlockedTensor) -> Gaps:
-    """The tensor's `gaps`. The first call costs one pass.
+def survey(tensor: BlockedTensor, rank: int = 0) -> Gaps:
+    """The tensor's `gaps`. The first call costs one pass, and takes a glimpse for a `rank`."""
+    if tensor.gaps is None:
+        plan = Survey(tensor, rank)
+        answers, unit = totals.together(tensor, plan.parts)
+        tensor.gaps, tensor.known_energy, tensor.glimpse = plan.findings(answers)
+        tensor.scale = unit
+    return tensor.gaps
 
-    Fibres along a mode count as unobserved only if more are empty than scattered gaps explain,
-    and if one number per fibre fits the memory budget. A sparse tensor's never do.
+
+class Survey:
+    """What the pass asks, and what follows from its answers.
+
+    Fibres are counted along the modes for which one number each fits the memory budget. A sparse
+    tensor's never are.
     """
-    if tensor.gaps is not None:
-        return tensor.gaps
-    shape, modes, budget = tensor.shape, range(tensor.ndim), tensor.budget
+
+    def __init__(self, tensor: BlockedTensor, rank: int = 0) -> None:
+        self.tensor, self.along = tensor, _counted_modes(tensor)
+        modes, weighted = range(tensor.ndim), tensor.is_weighted
+        keeps = [(m,) for m in modes] + [_others(tensor.shape, mode) for mode in self.along]
+        outputs = [Output((7,), (None,)), *(Output.keeping(tensor.shape, kept) for kept in keeps)]
+        self.parts = [totals.Part(partial(_counts, keeps, weighted), outputs)]
+        self._glimpse = None
+        if rank and not (tensor.is_sparse or tensor.is_free):
+            plan = glimpse.Plan(tensor.shape, rank, tensor.copy_room)
+            if plan.is_useful:
+                self._glimpse = plan
+                sums = totals.Part(
+                    partial(_sums, keeps[tensor.ndim :], weighted), outputs[1 + tensor.ndim :]
+                )
+                self.parts += [plan.part(weighted), sums]
+
+    def findings(self, answers: list[list[Array]]) -> tuple[Gaps, float, glimpse.Glimpse | None]:
+        """The gaps, the squared norm, and the glimpse."""
+        tensor, shape = self.tensor, self.tensor.shape
+        (number, mass, inertia, total, squares, *moments), *counts = answers[0]
+        if not (count := round(number)):
+            raise ValueError("The tensor has no observed entries: all are NaN or masked.")
+        slices, fibres = counts[: tensor.ndim], dict(zip(self.along, counts[tensor.ndim :]))
+        masks = _unobserved(tensor, slices, fibres, count)
+        sizes = [_unmarked(masks, shape, [mode]) for mode in range(tensor.ndim)]
+        shares = np.concatenate([n[n > 0] / size[n > 0] for n, size in zip(slices, sizes)])
+        effective = min(3 * moments[0] ** 2 / moments[1], count) if moments[1] > 0 else count
+        densities = float(shares.min()), mass / float(sizes[0].sum()), float(shares.max())
+        pattern = _pattern(shape, masks, slices, fibres, inertia)
+        gaps = Gaps(count, total / mass, tuple(masks), densities, effective, *pattern)
+        if self._glimpse is None:
+            return gaps, squares, None
+        seen = self._glimpse.result(*answers[1], slices)  # type: ignore[call-arg, arg-type]
+        for sums, masses in zip(answers[2], fibres.values()):
+            if gaps.pattern is not None and gaps.pattern.shape == sums.shape:
+                means = np.divide(
+                    sums, masses, out=np.full(sums.shape, gaps.mean), where=masses > 0
+                )
+                seen = seen._replace(means=means)
+        return gaps, squares, seen
+
+
+def unobserved_among(tensor: BlockedTensor, places: Array) -> list[Array]:
+    """`Gaps.unobserved`, for a tensor whose only gaps are at these places."""
+
+    def counts(kept: Modes) -> Array:
+        gaps = Entries(list(places.T), np.ones(len(places)), tensor.shape, False)
+        missing = cells.total(gaps.data, gaps, kept)
+        return tensor.size / missing.size - missing
+
+    modes = [mode for mode in _counted_modes(tensor) if tensor.shape[mode] <= len(places)]
+    fibres = {mode: counts(_others(tensor.shape, mode)) for mode in modes}
+    slices = [counts((mode,)) for mode in range(tensor.ndim)]
+    return _unobserved(tensor, slices, fibres, tensor.size - len(places))
+
+
+def _others(shape: Sequence[int], mode: int) -> Modes:
+    return tuple(m for m in range(len(shape)) if m != mode)
+
+
+def _counted_modes(tensor: BlockedTensor) -> list[int]:
+    shape, budget, needed = tensor.shape, tensor.budget, 0
     along: list[int] = []
-    needed = 0
     if tensor.ndim > 2 and not tensor.is_sparse:
-        # Long modes first: land, found along time, then needs no explaining along depth.
-        for mode in sorted(modes, key=lambda m: -shape[m]):
+        for mode in sorted(range(tensor.ndim), key=lambda m: (m != tensor.time, -shape[m])):
             needed += 8 * tensor.size // shape[mode]
             if shape[mode] > 1 and (needed <= budget.room if along else budget.allows(needed)):
                 along.append(mode)
-    keeps = [(m,) for m in modes] + [tuple(m for m in modes if m != mode) for mode in along]
-    outputs = [Output((6,), (None,)), *(Output.keeping(shape, kept) for kept in keeps)]
-    ((number, mass, total, squares, *moments), *counts), unit = totals.survey(
-        tensor, _counts, outputs, lambda _: (keeps,)
-    )
-    if not (count := round(number)):
-        raise ValueError("The tensor has no observed entries: all are NaN or masked.")
+    return along
 
-    slices = counts[: tensor.ndim]
-    masks = [each == 0 for each in slices if not each.all()]
-    for mode, each in zip(along, counts[tensor.ndim :]):
-        if each.all():
+
+def _unobserved(
+    tensor: BlockedTensor, slices: list[Array], fibres: dict[int, Array], count: int
+) -> list[Array]:
+    """The empty slices, and land: fibres that are empty along time, or else along one mode.
+
+    Empty fibres along any other mode are clouds that happen to span one, and get filled. So are
+    those that chance explains, and those that are fewer than the nearly empty ones.
+    """
+    masks, regions = [each == 0 for each in slices if not each.all()], {}
+    time = tensor.time if tensor.time is not None and tensor.shape[tensor.time] > 1 else None
+    for mode, each in fibres.items():
+        if each.all() or time not in (None, mode):
             continue
-        lengths = _unmarked(masks, shape, [m for m in modes if m != mode])
-        empty = (each == 0) & (lengths > 0)
-        if found := np.count_nonzero(empty):
-            gaps = 1 - count / lengths.sum()
-            if pdtrc(found - 1, np.sum(gaps ** lengths[lengths > 0])) < _CHANCE:
-                masks.append(empty)
-    sizes = [_unmarked(masks, shape, [mode]) for mode in modes]
-    shares = np.concatenate([each[each > 0] / size[each > 0] for each, size in zip(slices, sizes)])
-    effective = min(3 * moments[0] ** 2 / moments[1], count) if moments[1] > 0 else count
-    densities = float(shares.min()), mass / float(sizes[0].sum()), float(shares.max())
-    gaps = Gaps(count, total / mass, tuple(masks), densities, effective)
-    return tensor.surveyed(gaps, squares, unit)
+        lengths = _unmarked(masks, tensor.shape, _others(tensor.shape, mode))
+        empty, gaps = (each == 0) & (lengths > 0), 1 - count / lengths.sum()
+        found, rest = np.count_nonzero(empty), each[each > 0]
+        rare = np.count_nonzero(rest < np.median(rest) / 4)
+        rare *= mode != time and not tensor.is_weighted
+        if found > rare and pdtrc(found - 1, np.sum(gaps ** lengths[lengths > 0])) < _CHANCE:
+            regions[mode] = found * tensor.shape[mode], empty
+    return [*masks, max(regions.values(), key=lambda r: r[0])[1]] if regions else masks
 
 
-def _counts(tile: totals.Tile, keeps: Sequence[Modes]) -> list[Array]:
-    number, pattern, weighted = (
-        np.count_nonzero(tile.seen),
-        *map(tile.weighted, (tile.seen, tile.values)),
+def _pattern(
+    shape: Sequence[int],
+    masks: list[Array],
+    slices: list[Array],
+    fibres: dict[int, Array],
+    inertia: float,
+) -> tuple[Array | None, float, float]:
+    """The last three fields of `Gaps`, along the mode whose fibres differ the most."""
+    best: tuple[float, tuple[Array | None, float, float]] = _UNEVEN**2, (None, 0.0, 1.0)
+    empty = [mask for mask in masks if sum(n > 1 for n in mask.shape) == 1]
+    land = [mask.shape for mask in masks if sum(n > 1 for n in mask.shape) > 1]
+    for mode, each in fibres.items():
+        length = np.count_nonzero(slices[mode])
+        pattern = each / length
+        explained = length * energy(pattern) / inertia
+        densities = pattern[_unmarked(empty, shape, _others(shape, mode)) > 0]
+        chance = (inertia / length - energy(pattern)) / densities.size / length
+        spread = (densities.var() - chance) / densities.mean() ** 2
+        if each.shape in land or (explained > 1 - 1e-9 and densities.min() < 1):
+            spread += 1e9 * explained
+        if spread > best[0]:
+            best = spread, (pattern, explained, float(slices[mode].max() / pattern.sum()))
+    return best[1]
+
+
+def _counts(keeps: Sequence[Modes], weighted: bool, tile: totals.Tile) -> list[Array]:
+    number = mass = inertia = np.count_nonzero(tile.seen)
+    pattern, values = tile.seen, tile.values
+    if weighted:
+        pattern, values = tile.weighted(pattern), tile.weighted(values)
+        mass, inertia = pattern.sum(), energy(pattern)
+    total = values.sum()
+    deviations = tile.values - total / (mass or 1)
+    deviations *= deviations
+    deviations *= pattern
+    squares = float(np.sum(values * tile.values)) if weighted else tile.squares()
+    moments = np.array(
+        [number, mass, inertia, total, squares, deviations.sum(), energy(deviations)]
     )
-    mass, total = number if pattern is tile.seen else pattern.sum(), weighted.sum()
-    deviations = tile.weighted(np.square(tile.masked(tile.values - total / (mass or 1))))
-    squares = np.vdot(weighted, tile.values)
-    moments = np.array([number, mass, total, squares, deviations.sum(), energy(deviations)])
     if isinstance(tile.block, Entries) or tile.complete:
         return [moments, *(cells.total(pattern, tile.block, kept) for kept in keeps)]
     ones = [np.ones((n, 1)) for n in tile.block.shape]
-    seen = DenseBlock(pattern, Reading(np.dtype(np.float64)))
-    return [moments, *seen.project(ones, keeps, [None] * len(keeps))]
+    # Counts within a tile are exact in float32, which is quicker.
+    seen = DenseBlock(pattern, Reading(np.dtype(np.float64 if weighted else np.float32)))
+    counts = seen.project(ones, keeps, [None] * len(keeps))
+    return [moments, *(each.astype(np.float64) for each in counts)]
 
 
-def _unmarked(masks: Sequence[Array], shape: Sequence[int], kept: list[int]) -> Array:
+def _sums(keeps: Sequence[Modes], weighted: bool, tile: totals.Tile) -> list[Array]:
+    values = tile.weighted(tile.values) if weighted else tile.values
+    return [cells.total(values, tile.block, kept) for kept in keeps]
+
+
+def _unmarked(masks: Sequence[Array], shape: Sequence[int], kept: Sequence[int]) -> Array:
     """For each index of the kept modes, how many of its entries no mask marks."""
     axes = list(range(len(shape)))
     operands: list = [np.ones([1] * len(shape)), axes]
     for mask in masks:
         operands += [(~mask).astype(np.float64), axes]
-    counts = np.einsum(*operands, kept, optimize="greedy")
+    counts = np.einsum(*operands, list(kept), optimize="greedy")
     others = [m for m in axes if m not in kept]
     uniform = math.prod(shape[m] for m in others if all(mask.shape[m] == 1 for mask in masks))
     return np.broadcast_to(float(uniform) * np.expand_dims(counts, others), kept_shape(shape, kept))

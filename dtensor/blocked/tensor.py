@@ -31,6 +31,7 @@ from dtensor.kernels.products import Array, Factors, energy, symmetric
 from dtensor.kernels.sparse import Entries
 
 _SMALL = 2**18  # entries
+_LEAST_COPY = 2**22  # bytes, which are lost among the kernels' own pieces
 _LEARNT = {"_energy": "known_energy"} | {n: n for n in ("scale", "has_gaps", "gaps", "_rescaled")}
 """From names in a checkpoint to attributes."""
 
@@ -47,12 +48,29 @@ class Gaps(NamedTuple):
     """The least, the overall and the greatest share of a slice that is observed, those apart."""
     effective: float
     """The number of Gaussian entries whose variation would be spread as evenly."""
+    pattern: Array | None = None
+    """The share of each fibre along one mode that is observed, if those shares differ much."""
+    explained: float = 0.0
+    """How much of the gaps that pattern explains: 1 if they are fixed along its mode."""
+    excess: float = 1.0
+    """The most that a slice along that mode observes, over what the pattern has."""
 
 
 class BlockedTensor(Reader):
     """A tensor in memory, on disk or on a cluster."""
 
     gaps: Gaps | None = None
+    glimpse: Any = None
+    """What the survey of the gaps kept, until a solver takes it."""
+    time: int | None = None
+    """The mode that its labels show to be time."""
+
+    @property
+    def copy_room(self) -> float:
+        """The bytes of a copy that is compressed in one mode alone. It saves many passes."""
+        if self.budget.strict:  # a descent on it holds several more of its size
+            return max(self.budget.room / 2, _LEAST_COPY)
+        return max(self.budget.room, self.budget.limit / 32)
 
     @property
     def energy(self) -> float:
@@ -81,7 +99,7 @@ class BlockedTensor(Reader):
         meter = self.meter if self._copy is None else Meter()
         tensor = BlockedTensor(Derived(self.source, function, cut), self.budget, meter)
         tensor.name, tensor.dtype, tensor.has_gaps = self.name, self.dtype, self.has_gaps
-        tensor.is_weighted = self.is_weighted
+        tensor.is_weighted, tensor.time = self.is_weighted, self.time
         return tensor
 
     def observed(self) -> "BlockedTensor":
@@ -257,11 +275,6 @@ class BlockedTensor(Reader):
         elif not self.source.resident:
             cuts = tiling.plan_cuts(self.source, self.budget.tile(2), widths, modes)
         return math.prod(widths[m] * cuts[m] / self.shape[m] for m in modes)
-
-    def surveyed(self, gaps: Gaps, squares: float, unit: float) -> Gaps:
-        """Take note of a survey, whose sum of `squares` is of the values times `unit`."""
-        self.gaps, self.scale, self.known_energy = gaps, unit, squares
-        return gaps
 
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""

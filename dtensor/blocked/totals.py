@@ -39,6 +39,11 @@ class Tile(NamedTuple):
             return terms
         return weights * (np.square(terms.values) if isinstance(terms, cells.Squares) else terms)
 
+    def squares(self) -> float:
+        """The sum of the squares of `values`."""
+        known = self.values is self.block and self.complete and hasattr(self.kernels, "squares")
+        return self.kernels.squares if known else energy(self.values)
+
     def masked(self, terms: Array) -> Array:
         """`terms`, which this overwrites, with zeros in the gaps."""
         return terms if self.complete else np.multiply(terms, self.seen, out=terms)
@@ -47,18 +52,46 @@ class Tile(NamedTuple):
 Function = Callable[..., Sequence[Array]]
 
 
-def survey(
-    tensor: BlockedTensor, function: Function, outputs: Sequence[Output], cut: Cut | None = None
-) -> tuple[list[Array], float]:
-    """The sums over all tiles of `function(tile, *cut(box))`, and the tiles' unit.
+class Part(NamedTuple):
+    """The sums over all tiles of `function(tile, *cut(box))`."""
+
+    function: Function
+    outputs: Sequence[Output]
+    cut: Cut | None = None
+
+
+class Placed(Output):
+    """An output whose rows along one mode are not the tensor's own, but follow from them."""
+
+    mode: int
+    rows: Callable[[slice], slice]
+
+    @classmethod
+    def along(cls, shape: Sequence[int], mode: int, rows: Callable[[slice], slice]) -> "Placed":
+        output = cls(tuple(shape), tuple(range(len(shape))))
+        output.mode, output.rows = mode, rows
+        return output
+
+
+def together(tensor: BlockedTensor, parts: Sequence[Part]) -> tuple[list[list[Array]], float]:
+    """The sums of each part, and the tiles' unit.
 
     This is one pass, whether or not the tensor turns out to have gaps.
     """
     reader = tensor.mapped(unchanged)
     if not reader.is_sparse:
         reader.accept_gaps()
-    question = _Survey(tensor.shape, function, outputs, cut)
-    return reader.attempt(lambda: (reader.ask(question), reader.scale))
+    question = _Survey(tensor.shape, parts)
+    sums = iter(reader.attempt(lambda: reader.ask(question)))
+    return [[next(sums) for _ in part.outputs] for part in parts], reader.scale
+
+
+def survey(
+    tensor: BlockedTensor, function: Function, outputs: Sequence[Output], cut: Cut | None = None
+) -> tuple[list[Array], float]:
+    """`together`, for one part."""
+    (sums,), unit = together(tensor, [Part(function, outputs, cut)])
+    return sums, unit
 
 
 def totals(
@@ -68,8 +101,15 @@ def totals(
 
     The sums are weighted, if the tensor is, and broadcast against it.
     """
+    return survey(tensor, *summed(tensor, terms, keeps, cut))
+
+
+def summed(
+    tensor: BlockedTensor, terms: Function, keeps: Sequence[Sequence[Modes]], cut: Cut | None = None
+) -> Part:
+    """`totals`, as a part of a pass."""
     outputs = [Output.keeping(tensor.shape, kept) for each in keeps for kept in each]
-    return survey(tensor, partial(_sum_terms, terms, keeps), outputs, cut)
+    return Part(partial(_sum_terms, terms, keeps), outputs, cut)
 
 
 def _sum_terms(
@@ -79,24 +119,22 @@ def _sum_terms(
     return [cells.total(a, tile.block, kept) for a, each in zip(arrays, keeps) for kept in each]
 
 
-def totals_of(block: Any, function: Function, arguments: tuple[Any, ...]) -> list[Array]:
+def totals_of(block: Any, *calls: tuple[Function, tuple[Any, ...]]) -> list[Array]:
     unit = block.reading.scale
     if isinstance(block, SparseBlock):
         tile = Tile(block.entries, block.filled, np.ones(len(block.data), bool), unit, block)
     else:
         values = block.filled if unit == 1 else np.multiply(block.filled, unit, dtype=np.float64)
         tile = Tile(block.filled, np.asarray(values, np.float64), block.observed, unit, block)
-    results = list(function(tile, *arguments))
-    known = tile.values is tile.block and tile.complete
-    block.energy = block.squares if known else energy(tile.values)
+    results = [each for function, arguments in calls for each in function(tile, *arguments)]
+    block.energy = tile.squares()
     return results
 
 
 class _Survey(Question):
-    def __init__(
-        self, shape: Sequence[int], function: Function, outputs: Sequence[Output], cut: Cut | None
-    ) -> None:
-        self.kernel, self._function, self._outputs, self._cut = totals_of, function, outputs, cut
+    def __init__(self, shape: Sequence[int], parts: Sequence[Part]) -> None:
+        self.kernel, self._parts = totals_of, parts
+        self._outputs = outputs = [output for part in parts for output in part.outputs]
         self._everything = whole_box(shape)
         kept = {mode for output in outputs for mode in output.modes}
         self.summed = tuple(mode for mode in range(len(shape)) if mode not in kept)
@@ -104,7 +142,13 @@ class _Survey(Question):
         self.factors = [None if m in kept else np.empty((0, 1)) for m in range(len(shape))]
 
     def arguments(self, box: Box | None) -> tuple[Any, ...]:
-        return self._function, self._cut(box or self._everything) if self._cut else ()
+        box = box or self._everything
+        return tuple((function, cut(box) if cut else ()) for function, _, cut in self._parts)
+
+    def place(self, output: Output, box: Box) -> Box:
+        if isinstance(output, Placed):
+            box = (*box[: output.mode], output.rows(box[output.mode]), *box[output.mode + 1 :])
+        return super().place(output, box)
 
     def outputs(self, shape: Sequence[int]) -> list[Output]:
         return list(self._outputs)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from dtensor import options
 from dtensor.blocked import BlockedTensor, Meter, as_blocked, serial_blas
 from dtensor.formats.factored import Factored
-from dtensor.formats.labels import labels_of
+from dtensor.formats.labels import Labels, labels_of
 from dtensor.formats.matching import aligned
 from dtensor.io import opened
 from dtensor.kernels.reading import GapFound
@@ -28,6 +28,7 @@ class Job:
         self.tensor.name = name
         self.labels = labels_of(x)
         self.dims = self.labels.dims if self.labels else None
+        self.tensor.time = _time(self.labels)
 
     @staticmethod
     def against(model: Factored, x: Any) -> "Job":
@@ -50,6 +51,17 @@ class Job:
         if len(shape) != len(sizes) or any(n != shape[m] for m, n in enumerate(sizes) if m != mode):
             needed = ", ".join("any" if m == mode else str(n) for m, n in enumerate(sizes))
             raise ValueError(f"{what} has shape {shape}, but it needs ({needed}).")
+
+
+def _time(labels: Labels | None) -> int | None:
+    """The mode that is named time, or has dates, if there is just one."""
+    if labels is None:
+        return None
+    dated = {
+        c.dims[0] for c in labels.coords.values() if len(c.dims) == 1 and c.values.dtype.kind == "M"
+    }
+    modes = [m for m, dim in enumerate(labels.dims) if dim in dated or str(dim).lower() == "time"]
+    return modes[0] if len(modes) == 1 else None
 
 
 def on_complete_data(tensor: BlockedTensor, work: Callable[[], T], name: str) -> T:

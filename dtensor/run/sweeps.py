@@ -76,6 +76,14 @@ class Sweeps(Generic[M]):
         caution(model, fitted.count, getattr(self.problem, "max_error", None))
         return model
 
+    @property
+    def _glimpsed(self) -> int:
+        """The rank that a survey of gaps takes a glimpse for, or 0 if the method has no use for it."""
+        problem = self.problem
+        if self.fit.method.name != "auto" or problem.init is not None or problem.loss:
+            return 0
+        return max(rank or 0 for rank in getattr(problem, "ranks", None) or [problem.rank])
+
     def _prepared(self) -> BlockedTensor:
         """The tensor to fit: centred and scaled, and in the precision that will do."""
         fit, weighing, saved = self.fit, self._weighing, self._saved
@@ -101,7 +109,7 @@ class Sweeps(Generic[M]):
         def choose(start: Any = None) -> Solver:
             if tensor.has_gaps:
                 self.fit.require_memory(self.problem, tensor)
-                coverage.survey(tensor)
+                coverage.survey(tensor, self._glimpsed)
             problem = self.problem if start is None else self.problem.starting_from(start)
             return self.fit.method.solver(tensor, problem)
 

@@ -21,7 +21,7 @@ from dtensor.solvers import residuals
 from dtensor.solvers.costs import Layout
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.driver import Run, Solver, State, assess, iterate
-from dtensor.solvers.target import Target, coordinates, expanded
+from dtensor.solvers.target import Target, coordinates, expanded, masked_energy, per_weight
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
@@ -32,6 +32,8 @@ from dtensor.solvers.tucker.truncation import (
     dropped_energy,
     restarted,
     rotate,
+    stronger,
+    widths_of,
 )
 
 CLEAR = 0.01
@@ -106,30 +108,48 @@ def rough_fill(
     seed: int,
     base: Tucker | None = None,
     loss: Loss | None = None,
+    bases: Factors | None = None,
 ) -> Copy:
     """`base`, or else the mean, plus a fit of its residual, in which gaps are zeros.
 
     A start that took the gaps themselves for zeros would spend a component on the hole.
+    With `bases` for the residual, this takes one pass.
     """
     ranks, widths, mask, _ = layout
     base = base or _level(tensor, ranks)
-    residual = residuals.of(tensor, base, loss)
-    with noting(None):
-        rest = compress(residual.tensor, ranks, widths or ranks, seed).target
+    residual = residual_of(tensor, base, loss, mask)
+    if bases is not None:
+        rest = Target.copy(tensor, Tucker(residual.tensor.project(bases), bases))
+    else:
+        with noting(None):
+            rest = compress(residual.tensor, ranks, widths or ranks, seed).target
     core, step = rest.tensor.source.array, residual.step
-    if step > 2 and not loss and tensor.meter.allows(2):  # few observations may lie anywhere
+    if step > 2 and not loss and mask is None and tensor.meter.allows(2):
+        # Few observations may lie anywhere.
         seen = tensor.misfit(Tucker(core, rest.bases), data=0).measure_energy()
         step = energy(core) / seen if seen else step
     bases = [q if q is None else extended(q, f) for q, f in zip(rest.bases, base.factors)]
     whole = coordinates(base, bases).dense()
-    whole[tuple(map(slice, core.shape))] += step * core
     whole = whole if mask is None else whole * mask
+    whole[tuple(map(slice, core.shape))] += step * core
     before = residual.measured()[0]
-    lost = max(before - step * energy(core), 0.0)
+    lost = max(before - step * masked_energy(core, mask), 0.0)
     target = Target.copy(tensor, Tucker(whole, bases), lost=lost, weight=1 / step, mask=mask)
     model, distance = truncated(target, ranks)
     error = math.sqrt(distance / (tensor.energy or 1))
     return Copy(target, State(model, error, False, math.inf, objective=before))
+
+
+def residual_of(
+    tensor: BlockedTensor, model: Form, loss: Loss | None, mask: Array | None
+) -> residuals.Residual:
+    """With the step for a copy whose `mask` already allows for the density of each fibre."""
+    residual = residuals.of(tensor, model, loss)
+    if mask is None:
+        return residual
+    gaps = coverage.survey(tensor)
+    step = residual.step * tensor.count / tensor.size if loss else 1.0
+    return residual._replace(step=step / gaps.excess)
 
 
 def _level(tensor: BlockedTensor, ranks: Ranks) -> Tucker:
@@ -148,10 +168,11 @@ def truncated(
     tol: float = 1e-6,
 ) -> tuple[Tucker, float]:
     """The best Tucker model of a copy, its mask filled with means, and the model's distance."""
-    core, mask = target.tensor.source.array, target.mask
-    if mask is not None:
+    core = values = target.tensor.source.array
+    if (mask := target.mask) is not None:
         places = tuple(mode for mode, n in enumerate(mask.shape) if n > 1)
-        core = core + (1 - mask) * (core.sum(axis=places, keepdims=True) / mask.sum())
+        mean = core.sum(axis=places, keepdims=True) / mask.sum()
+        core = np.where(mask > 0, per_weight(core, mask), mean)
     tol *= abs(target.lost) / target.weight + 1e-9 * energy(core)
     identities: list[Any] = [r and np.eye(n) for r, n in zip(ranks, core.shape)]
     warm = start and [
@@ -160,28 +181,32 @@ def truncated(
     ]
     wide = rotate(Tucker(core, identities), best_rotations(core, ranks, tol, warm))
     model = corner(restarted(wide, ranks, tol, restarts, rng) if rng else wide, ranks)
-    distance = energy((core - model.dense()) * (1 if mask is None else mask))
+    distance = masked_energy(values - model.dense() * (1 if mask is None else mask), mask)
     return expanded(model, target.bases), target.lost + target.weight * distance
 
 
-def fill(tensor: BlockedTensor, layout: Layout, seed: int, loss: Loss | None = None) -> Copy:
+def fill(
+    tensor: BlockedTensor,
+    layout: Layout,
+    seed: int,
+    loss: Loss | None = None,
+    base: Tucker | None = None,
+) -> Copy:
     """The first copy of data with gaps or outliers, which ever better Tucker models fill.
 
     The errors of a fill look like components, and one that fitted them would hand them on for
     ever. So only components that are far stronger than those errors make the next fill.
     """
-    places = tensor.size * (1 if layout.mask is None else layout.mask.mean())
-    share, base = 1.0 if loss else 1 - coverage.survey(tensor).count / places, None
+    gaps = None if loss else coverage.survey(tensor)
+    seen = gaps.explained if gaps and layout.mask is not None else tensor.count / tensor.size
+    share = 1.0 if loss else 1 - seen
     previous = math.inf
     while True:
         copy = rough_fill(tensor, layout, seed, base, loss)
-        model, before = copy.tucker.form, copy.tucker.objective or 0.0
+        before = copy.tucker.objective or 0.0
         least = min(30 * share, _TRUSTED) * before / (copy.target.weight if loss else 1)
-        strong = [
-            rank and max(int(np.sum(np.square(unfold(model.core, mode)).sum(axis=1) > least)), 1)
-            for mode, rank in enumerate(layout.ranks)
-        ]
-        base = corner(model, strong)
+        base = stronger(copy.tucker.form, least)
+        strong = widths_of(base.factors)
         after = copy.target.distance(base, 0.0, exactly=True)
         # Each fill must be far better than the last, as the copy promised and as it turned out.
         worth = 1e-20 * tensor.energy < before < 0.8 * previous and after < 0.7 * before
@@ -232,13 +257,15 @@ def corrected(
     in the bases or bears on the gradient. The state's objective is the model's loss.
     """
     modes, inner = compressed([q if q is None else 1 for q in bases]), coordinates(model, bases)
-    own, rows = inner.dense(), []
+    own, rows, root = inner.dense(), [], np.sqrt(1.0 if mask is None else mask)
     for mode in modes:
         design = design_matrix(inner, mode)
         if mask is not None:
-            design = design * _pattern(mask, own.shape, mode)
+            design = design * _pattern(root, own.shape, mode)
         rows.append(orthonormal(design.T).T)
     against = [fold(each, own.shape, mode) for mode, each in zip(modes, rows)]
+    if mask is not None:
+        against = [per_weight(each, root) for each in against]
     source, step = (tensor, 1.0) if residual is None else residual[:2]
     *arms, core = source.views(bases, [*((mode,) for mode in modes), ()], [*against, None])
     if residual is None:
@@ -257,8 +284,8 @@ def corrected(
     for mode, arm, each in zip(modes, arms, rows):
         beyond = slice(own.shape[mode], None)
         added = np.asarray(wider[mode])[:, beyond].T @ arm @ each
-        whole[(*inside[:mode], beyond, *inside[mode + 1 :])] = fold(added, own.shape, mode)
-    lost = value - step * energy(whole)
+        whole[(*inside[:mode], beyond, *inside[mode + 1 :])] = root * fold(added, own.shape, mode)
+    lost = value - step * masked_energy(whole, mask)
     whole *= step
     whole[inside] += own if mask is None else own * mask
     return Target.copy(

@@ -12,6 +12,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels.products import Array
+from dtensor.solvers.decisions import decide
 from dtensor.solvers.target import Target
 
 Ranks = Sequence[int | None]
@@ -34,7 +35,7 @@ class Layout(NamedTuple):
     widths: Ranks | None
     """Of the copy. `None` if none would pay."""
     mask: Array | None = None
-    """Gaps that the copy keeps, by leaving the modes in which they vary uncompressed."""
+    """The gaps' pattern, which the copy keeps by leaving the modes in which it varies whole."""
     corrected: bool = False
     """Whether the fit converges on corrected copies, rather than on the data itself."""
 
@@ -42,19 +43,42 @@ class Layout(NamedTuple):
 def layout(tensor: BlockedTensor, ranks: Ranks, parameters: int) -> Layout:
     if tensor.has_gaps and not _can_fill(tensor, parameters):
         return Layout(ranks, None)
-    if (mask := land(tensor)) is not None:
-        # A mask that is fixed along a mode commutes with contracting that mode.
-        along = [rank if n == 1 else None for rank, n in zip(ranks, mask.shape)]
-        if any(along) and (found := _compressed(tensor, along, mask)).widths:
-            return found
+    if tensor.has_gaps and (masked := _masked(tensor, ranks)):
+        return masked
     if is_thin(tensor, parameters + _core(tensor, ranks)):
         return Layout(ranks, None)  # a Tucker model could not fill the gaps
-    return _compressed(tensor, ranks, None)
+    return _compressed(tensor, ranks)
+
+
+def _masked(tensor: BlockedTensor, ranks: Ranks) -> Layout | None:
+    """With the gaps' pattern as weights, which commute with contracting the mode that they lack."""
+    if (mask := coverage.survey(tensor).pattern) is None:
+        return None
+    modes = [m for m, n in enumerate(mask.shape) if n < tensor.shape[m] and ranks[m]]
+    if not modes:
+        return None
+    (mode,) = modes
+    rank, length = ranks[mode] or 0, tensor.shape[mode]
+    width = int(min(3 * rank + 2, length / _SAVING, tensor.copy_room / 8 / mask.size))
+    if width < rank + 2:
+        if (needed := 8 * (rank + 2) * mask.size) > tensor.copy_room:
+            decide(
+                f"A copy that keeps the mask would save passes, but its {needed:,} bytes do not fit."
+            )
+        return None
+    ranks, widths = ([n if m == mode else None for m in range(tensor.ndim)] for n in (rank, width))
+    return Layout(ranks, widths, mask, not tensor.is_free)
+
+
+def is_fixed(tensor: BlockedTensor, mode: int) -> bool:
+    """Whether every slice along the mode of the gaps' pattern has the same gaps and weights."""
+    gaps = coverage.survey(tensor)
+    return gaps.explained > 1 - 1e-12 and all(mask.shape[mode] == 1 for mask in gaps.unobserved)
 
 
 def without_mask(tensor: BlockedTensor, ranks: Ranks) -> Layout:
     """The `layout` of complete data, which takes no read."""
-    return _compressed(tensor, ranks, None)
+    return _compressed(tensor, ranks)
 
 
 def _can_fill(tensor: BlockedTensor, parameters: int) -> bool:
@@ -64,7 +88,7 @@ def _can_fill(tensor: BlockedTensor, parameters: int) -> bool:
     return not tensor.is_sparse and 2 * odds * parameters < gaps.effective
 
 
-def _compressed(tensor: BlockedTensor, ranks: Ranks, mask: Array | None) -> Layout:
+def _compressed(tensor: BlockedTensor, ranks: Ranks) -> Layout:
     def pays(widths: Ranks) -> bool:
         return fits(tensor, widths) and _SAVING * _core(tensor, widths) <= _entries(tensor)
 
@@ -72,11 +96,11 @@ def _compressed(tensor: BlockedTensor, ranks: Ranks, mask: Array | None) -> Layo
     # between minima, so there are twice as many if a pass costs far less than the starts will.
     columns = max(rank or 0 for rank in ranks)
     usual = max(4, columns // 2 + 1) if tensor.ndim < 5 else 2
-    cheap = 32 * _entries(tensor) * (columns + 2 * usual) <= _ROUND and mask is None
+    cheap = 32 * _entries(tensor) * (columns + 2 * usual) <= _ROUND
     for spare in usual * (1 + cheap), usual, 2:
         if pays(widths := [r and min(r + spare, n) for r, n in zip(ranks, tensor.shape)]):
             wider = [w and r and w + r for w, r in zip(widths, ranks)]
-            return Layout(ranks, widths, mask, not tensor.is_free and pays(wider))
+            return Layout(ranks, widths, None, not tensor.is_free and pays(wider))
     return Layout(ranks, None)
 
 

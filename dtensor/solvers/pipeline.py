@@ -14,7 +14,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels.products import energy
 from dtensor.objectives.losses import Loss
-from dtensor.solvers import copies, costs, priors, residuals
+from dtensor.solvers import copies, costs, glimpses, priors
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
@@ -26,6 +26,7 @@ from dtensor.solvers.tucker.truncation import Ranks
 
 _TRIAL = 1e-4  # a share of the error; starts are compared once they gain less
 _CONTENDING = 1.01  # times the best objective; a start this near may yet end lower
+_UNSEEN = 1e-3  # of the error; white noise that turns a basis by this little moves no component
 _TURNED = 2e-3  # the mean squared angle that components may have left to turn, at the usual `tol`
 
 
@@ -205,8 +206,10 @@ class Pipeline(Solver):
         if widths is None and not self.loss:
             decide("No compressed copy would pay, or fit, so the starts run on the data.")
             return self._best(self.trials(data, None, tuning), None)
-        if tensor.has_gaps or self.loss or widths is None:
+        if self.loss:
             copy = copies.fill(tensor, self.layout, self.seed, self.loss)
+        elif tensor.has_gaps or widths is None:
+            copy = glimpses.first_copy(tensor, self.layout, self.seed)
         else:
             copy = copies.compress(tensor, ranks, widths, self.seed)
         kept = "" if mask is None else ", which keeps the mask"
@@ -287,6 +290,12 @@ class Pipeline(Solver):
             return math.inf
         if walk.distance[0] <= 1e-26 * tensor.energy:
             return 0.0
+        if (mask := copy.target.mask) is not None:  # only one mode's basis can be mended
+            (weakest, spare), places = copy.margins(), np.count_nonzero(mask)
+            blur = 1 + 3 * tensor.size / mask.size * spare / weakest if weakest else math.inf
+            left = blur * core.size / mask.size / places / 2
+            free = len(self.free_modes()) == tensor.ndim
+            return type(self).tol * max(left / _UNSEEN, 0.1) if free else math.inf
         parameters = core.size + sum(r * (n - r) for r, n in zip(core.shape, tensor.shape))
         freedom, left = max(parameters - self.parameters, 0), tensor.size - parameters
         least = copy.tucker.error**2 * tensor.energy
@@ -295,9 +304,9 @@ class Pipeline(Solver):
 
     def _is_uneven(self) -> bool:
         """Whether some gaps mend too slowly on a copy that does not know of them."""
-        least, usual, _ = coverage.survey(self.tensor).densities
-        unmasked = self.layout.mask is None and costs.land(self.tensor) is not None
-        return least < usual / 2 or unmasked
+        gaps = coverage.survey(self.tensor)
+        least, usual, _ = gaps.densities
+        return self.layout.mask is None and (least < usual / 2 or gaps.pattern is not None)
 
     def _state(
         self, walk: Walk, copy: Target | None, tuning: Tuning, change: float, stay: bool = False
@@ -353,7 +362,9 @@ class Pipeline(Solver):
         tensor, carry, (_, widths, mask, _) = self.tensor, old.carry, self.layout
         model, tuning, step = carry["next"], carry["tuning"], carry["step"]
         decide("Each further pass corrects the copy, and the fit converges on that.")
-        residual = residuals.of(tensor, model, self.loss) if self.loss or tensor.has_gaps else None
+        residual = None
+        if self.loss or tensor.has_gaps:
+            residual = copies.residual_of(tensor, model, self.loss, mask)
         damped = residual and residual._replace(step=step * residual.step)
         copy, state = copies.corrected(tensor, model, carry["bases"], damped, mask)
         value, error = state.objective or 0.0, state.error

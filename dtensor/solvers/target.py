@@ -19,7 +19,7 @@ _DIGITS = 1e-6  # of a distance that a descent must see change, where a residual
 
 @dataclass(frozen=True)
 class Target:
-    """A model M lies at the distance `lost` + `weight` · ‖`mask` · (T − M)‖² from it.
+    """A model M lies at the distance `lost` + `weight` · ‖√`mask` · (T − M)‖² from it.
 
     T is `tensor`, expanded in the orthonormal `bases` of the modes that have one.
     """
@@ -29,7 +29,7 @@ class Target:
     lost: float = 0.0
     weight: float = 1.0
     mask: Array | None = None
-    """Ones and zeros, of size 1 along every mode with a basis. `tensor` is zero where it is."""
+    """Weights from 0 to 1, of size 1 along every mode with a basis. `tensor` holds T times them."""
 
     @classmethod
     def of(cls, tensor: BlockedTensor) -> Self:
@@ -38,7 +38,9 @@ class Target:
     @classmethod
     def copy(cls, data: BlockedTensor, wide: Tucker, **fields: Any) -> Self:
         core = np.ascontiguousarray(wide.core, np.float64)
-        return cls(data.holding(core), wide.factors, **fields)
+        tensor = data.holding(core)
+        tensor.known_energy = masked_energy(core, fields.get("mask"))
+        return cls(tensor, wide.factors, **fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,7 +73,9 @@ class Target:
         if self.mask is None:
             distance = self.tensor.distance(inner)
         else:
-            distance = energy(self.tensor.source.array - self.mask * inner.dense())
+            distance = masked_energy(
+                self.tensor.source.array - self.mask * inner.dense(), self.mask
+            )
         factors: list[Any] = list(model.factors)
         for mode, basis in enumerate(self.bases):  # the parts of the model outside the bases
             if basis is not None and factors[mode] is not None:
@@ -93,6 +97,16 @@ class Target:
         if self.subtracts(distance):
             return rounding
         return rounding * (math.sqrt(max(distance, 0) / self.total()) + uncertainty(self.tensor))
+
+
+def per_weight(values: Array, mask: Array) -> Array:
+    """`values` over `mask`, and zero where that is."""
+    return values * np.divide(1, mask, out=np.zeros(mask.shape), where=mask > 0)
+
+
+def masked_energy(values: Array, mask: Array | None) -> float:
+    """The weighted squared norm of the tensor that `values` holds times `mask`."""
+    return energy(values) if mask is None else float(np.vdot(values, per_weight(values, mask)))
 
 
 def coordinates(model: Any, bases: Factors) -> Any:

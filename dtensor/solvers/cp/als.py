@@ -127,7 +127,7 @@ def fitted_prior(target: Target, strength: Strength, model: Kruskal, distance: A
         return rows.sum(axis=0).reshape(model.weights.shape)
 
     seen = whole = np.ones(model.weights.shape)
-    if target.tensor.has_gaps:
+    if target.tensor.has_gaps or strength.observed < 1:
         seen = mass(target.observed)
         whole = whole if strength.land is None else mass(target.tensor.holding(strength.land))
     noise = strength.noise(distance, seen, whole)

@@ -33,7 +33,7 @@ def gappy_sweep(
         equations = grams, rhs = _row_equations(target, model, mode)
         if ridge:  # the entries of an orthonormal factor have variance 1 / rows
             equations = grams + ridge * len(rhs) * np.eye(rhs.shape[1]), rhs
-        elif strength is not None and target.mask is None:
+        elif strength is not None and (target.mask is None or strength.observed < 1):
             seen, whole = (
                 _masses(each, factors[mode]) for each in (grams, _grams(model, strength.land, mode))
             )
@@ -99,7 +99,7 @@ def _held_back(grams: Array, rhs: Array, factor: Array, noise: Array) -> tuple[A
     It pulls rows that were seen rarely towards the mean row, and hardly moves the others. Its
     weight is capped at a usual row's curvature, or a component that starts weak would die.
     """
-    if not noise.any() or not (seen := diagonal(grams).any(axis=1)).any():
+    if not noise.any() or grams.ndim == 2 or not (seen := diagonal(grams).any(axis=1)).any():
         return grams, rhs
     rows = factor[seen]
     # Only a column that carries a level is centred on it. A weak one would turn constant.

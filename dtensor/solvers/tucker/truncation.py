@@ -40,6 +40,15 @@ def corner(wide: Tucker, ranks: Ranks) -> Tucker:
     return Tucker(wide.core[tuple(map(slice, ranks))], narrow(wide.factors, ranks))
 
 
+def stronger(model: Tucker, least: float) -> Tucker:
+    """A model with ordered directions, without those whose squared norm is at most `least`."""
+
+    def count(mode: int) -> int:
+        return max(int(np.sum(np.square(unfold(model.core, mode)).sum(axis=1) > least)), 1)
+
+    return corner(model, [f if f is None else count(m) for m, f in enumerate(model.factors)])
+
+
 def rotate(wide: Tucker, rotations: Factors) -> Tucker:
     """The same tensor, its core in other orthonormal bases."""
     factors = [f if f is None or r is None else f @ r for f, r in zip(wide.factors, rotations)]
