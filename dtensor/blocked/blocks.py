@@ -8,10 +8,11 @@ from dtensor.io.coordinates import from_scipy, is_scipy_sparse
 from dtensor.kernels import cells
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.gaps import GappyBlock, WeightedBlock, with_nan
-from dtensor.kernels.products import Array, Box
+from dtensor.kernels.products import Array, Box, boxes, energy, run_shape, storage_axes
 from dtensor.kernels.reading import GapFound, Reading, unmasked
 from dtensor.kernels.sparse import Entries, SparseBlock
 
+_PIECE = 2**16  # entries
 PAIRS = np.dtype([("value", np.float64), ("weight", np.float64)])
 """Of an array that is read together with its weights."""
 
@@ -57,13 +58,48 @@ def as_block(values: Any, reading: Reading, box: Box) -> DenseBlock | SparseBloc
 
 
 def without_strays(values: Any, box: Box, most: int) -> tuple[Array, Array] | None:
-    """A dense block with zeros in its gaps, and their places; if there are at `most` so many."""
-    if not isinstance(values, np.ndarray):
+    """A dense block whose gaps hold the mean of their neighbours, if there are at `most` so many.
+
+    Also a row for each gap, with its place and that value.
+    """
+    if (
+        not isinstance(values, np.ndarray)
+        or (places := _gaps(values := with_nan(values), most)) is None
+    ):
         return None
-    filled = with_nan(values)
-    if np.count_nonzero(gaps := np.isnan(filled)) > most:
-        return None
-    places = np.unravel_index(np.flatnonzero(gaps), gaps.shape)
-    filled = np.array(filled, order="K")
-    filled[places] = 0
-    return filled, np.column_stack(places) + [rows.start for rows in box]
+    around = []
+    for mode, size in enumerate(values.shape):
+        for step in -1, 1:
+            moved = (places[mode] + step).clip(0, size - 1)
+            around.append(values[(*places[:mode], moved, *places[mode + 1 :])])
+    seen = np.isfinite(around)
+    fills = np.where(seen, around, 0).sum(axis=0, dtype=np.float64) / np.maximum(
+        seen.sum(axis=0), 1
+    )
+    if not (near := seen.any(axis=0)).all():
+        fills[~near] = fills[near].mean() if near.any() else 0
+    filled = np.array(values, order="K")
+    filled[places] = fills
+    places = tuple(index + rows.start for index, rows in zip(places, box))
+    return filled, np.column_stack([*places, fills.astype(values.dtype)])
+
+
+def _gaps(values: Array, most: int) -> tuple[Array, ...] | None:
+    """Only a piece whose squared norm is NaN is searched, since that is far quicker to tell."""
+    axes, found, count = storage_axes(values.strides), [], 0
+    stored = values.transpose(axes)
+    for part in boxes(stored.shape, run_shape(stored.shape, _PIECE)):
+        if np.isnan(energy(piece := stored[part])):
+            if (count := count + np.count_nonzero(gaps := np.isnan(piece))) > most:
+                return None
+            index = np.unravel_index(np.flatnonzero(gaps), piece.shape)
+            found.append(np.array(index).T + [rows.start for rows in part])
+    return tuple(np.concatenate(found).T[np.argsort(axes)]) if count else None
+
+
+def with_values(block: Array, places: tuple[Array, ...], values: Array) -> Array:
+    """A block with these values at its own `places`."""
+    if len(values):
+        block = np.array(block, order="K")
+        block[places] = values
+    return block

@@ -80,18 +80,20 @@ class Survey:
         return gaps, squares, seen
 
 
-def unobserved_among(tensor: BlockedTensor, places: Array) -> list[Array]:
-    """`Gaps.unobserved`, for a tensor whose only gaps are at these places."""
+def unobserved(tensor: BlockedTensor) -> Sequence[Array]:
+    """`Gaps.unobserved`, as far as a survey or the list of stray gaps has shown it."""
+    if (strays := tensor.strays) is None:
+        return tensor.gaps.unobserved if tensor.gaps else ()
+    count = len(strays.data)
 
     def counts(kept: Modes) -> Array:
-        gaps = Entries(list(places.T), np.ones(len(places)), tensor.shape, False)
-        missing = cells.total(gaps.data, gaps, kept)
+        missing = cells.total(np.ones(count), strays, kept)
         return tensor.size / missing.size - missing
 
-    modes = [mode for mode in _counted_modes(tensor) if tensor.shape[mode] <= len(places)]
+    modes = [mode for mode in _counted_modes(tensor) if tensor.shape[mode] <= count]
     fibres = {mode: counts(_others(tensor.shape, mode)) for mode in modes}
     slices = [counts((mode,)) for mode in range(tensor.ndim)]
-    return _unobserved(tensor, slices, fibres, tensor.size - len(places))
+    return _unobserved(tensor, slices, fibres, tensor.size - count)
 
 
 def _others(shape: Sequence[int], mode: int) -> Modes:

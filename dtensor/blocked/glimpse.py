@@ -44,7 +44,7 @@ class Glimpse(NamedTuple):
         # Offsets would add one direction to the mixtures' span, so only the scaling counts.
         mixtures = mapped(self.mixtures) - mapped(0 * self.mixtures)
         means = None if self.means is None else mapped(self.means)
-        sample = mapped(self.sample, self.rows)
+        sample = mapped(self.sample, self.rows) if self.sample.size else self.sample
         return self._replace(mixtures=mixtures, sample=sample, squares=None, means=means)
 
 

@@ -1,13 +1,14 @@
 """The tensor as solvers see it: something that answers questions, at one pass each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtensor.blocked import sampling, tiling
-from dtensor.blocked.blocks import Weighted
+from dtensor.blocked.blocks import Weighted, with_values
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived, unchanged
 from dtensor.blocked.graph import Scheduler
@@ -18,19 +19,23 @@ from dtensor.blocked.questions import (
     Mttkrp,
     PowerStep,
     Projection,
+    Question,
     Residual,
     RowEquations,
     Whole,
 )
 from dtensor.blocked.reader import Reader
 from dtensor.blocked.sources import InMemory, Source, as_source
-from dtensor.kernels import gaps
+from dtensor.kernels import cells, gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
-from dtensor.kernels.products import Array, Factors, energy, symmetric
+from dtensor.kernels.products import Array, Box, Factors, energy, symmetric
+from dtensor.kernels.reading import GapFound
 from dtensor.kernels.sparse import Entries
 
 _SMALL = 2**18  # entries
+_PER_STRAY, _MOST_STRAYS = 1000, 2**16
+_CROWDED = 0.1  # the share of a slice that is missing, above which its fills settle slowly
 _LEAST_COPY = 2**22  # bytes, which are lost among the kernels' own pieces
 _LEARNT = {"_energy": "known_energy"} | {n: n for n in ("scale", "has_gaps", "gaps", "_rescaled")}
 """From names in a checkpoint to attributes."""
@@ -62,6 +67,9 @@ class BlockedTensor(Reader):
     gaps: Gaps | None = None
     glimpse: Any = None
     """What the survey of the gaps kept, until a solver takes it."""
+    takes_strays = False
+    strays: Entries | None = None
+    """A few gaps, with the values that are read in their places."""
     time: int | None = None
     """The mode that its labels show to be time."""
 
@@ -90,6 +98,63 @@ class BlockedTensor(Reader):
     def count(self) -> int:
         """Of observed entries. If there are gaps, they must have been surveyed."""
         return self.size if self.gaps is None else self.gaps.count
+
+    @property
+    def observed_norm(self) -> float:
+        """The share of the norm that is not in the fills of stray gaps."""
+        filled = energy(self.strays.data) if self.strays else 0.0
+        return math.sqrt(max(1 - filled / self.energy, 0)) if filled else 1.0
+
+    @contextmanager
+    def expecting_strays(self) -> Iterator[None]:
+        """Within this, the first whole pass lists a few gaps in `strays`, if the fit takes any."""
+        fresh = self.takes_strays and self.known_energy is None and not self.has_gaps
+        self.most_strays = fresh * min(self.size // _PER_STRAY, _MOST_STRAYS)
+        try:
+            yield
+        finally:
+            self.most_strays = 0
+
+    def ask(
+        self, question: Question, boxes: list[Box] | None = None, share: float | None = None
+    ) -> list[Array]:
+        answer = super().ask(question, boxes, share)
+        if self.most_strays and share is None:
+            self.most_strays = 0
+            if self.found is not None:
+                self._list_strays(self.found)
+        return answer
+
+    def _list_strays(self, rows: Array) -> None:
+        rows = rows[np.lexsort(rows.T[-2::-1])]
+        places = list(rows.T[:-1].astype(np.intp))
+        for index, size in zip(places, self.shape):
+            shares = np.bincount(index) * (size / self.size)
+            if ((shares > _CROWDED) & (shares < 1 - 1e-9)).any():
+                self.known_energy = None
+                raise GapFound("The tensor has a slice with many missing values (NaN or masked).")
+        self._patch(Entries(places, rows[:, -1] * self.scale, self.shape, False))
+
+    def fill_strays(self, values: Array) -> None:
+        """Read other values in their places from now on."""
+        assert self.strays is not None
+        if self.source.base.dtype.itemsize < 8:  # type: ignore[attr-defined]
+            values = (values / self.scale).astype(self.source.base.dtype).astype(float) * self.scale  # type: ignore[attr-defined]
+        self.known_energy = self.energy + energy(values) - energy(self.strays.data)
+        self._patch(self.strays._replace(data=values))
+
+    def _patch(self, strays: Entries | None) -> None:
+        if self.strays is not None:
+            self.source = self.source.base  # type: ignore[attr-defined]
+        self.strays, self._tilings = strays, {}
+        if strays is not None:
+            values = strays.data / self.scale
+
+            def cut(box: Box) -> tuple[Any, ...]:
+                places, numbers = cells.inside(strays.coords, box)
+                return places, values[numbers]
+
+            self.source = Derived(self.source, with_values, cut)
 
     def mapped(self, function: Callable[..., Any], cut: Cut | None = None) -> "BlockedTensor":
         """The tensor whose blocks are `function(values, *cut(box))`. It shares this one's meter.
@@ -279,11 +344,14 @@ class BlockedTensor(Reader):
     def knowledge(self) -> dict[str, Any]:
         """What reads have shown, and what was decided from that."""
         learnt = {key: getattr(self, name) for key, name in _LEARNT.items()}
+        learnt["strays"] = self.strays and [self.strays.coords, self.strays.data]
         return learnt | {"precision": self.precision.name, "loaded": self.is_loaded}
 
     def learn(self, knowledge: dict[str, Any]) -> None:
         """Take on another run's `knowledge`. The next whole pass checks that it is of this data."""
         vars(self).update({n: knowledge[key] for key, n in _LEARNT.items() if key in knowledge})
+        strays = knowledge.get("strays")
+        self._patch(strays and Entries(strays[0], strays[1], self.shape, False))
         self.precision = np.dtype(knowledge["precision"])
         self._hearsay = self.known_energy is not None and not self.source.local
         if knowledge["loaded"]:

@@ -117,3 +117,11 @@ def times(block: Array | Entries, *arrays: Array) -> Array | Entries:
     )
     values = np.multiply(values, product.astype(dtype), dtype=dtype)
     return block._replace(data=values) if isinstance(block, Entries) else values
+
+
+def inside(places: Sequence[Array], box: Box) -> tuple[tuple[Array, ...], Array]:
+    """Those of some sorted places that lie in a box, counted from its corner; and their numbers."""
+    numbers = np.arange(*places[0].searchsorted([box[0].start, box[0].stop]))
+    for index, rows in zip(places[1:], box[1:]):
+        numbers = numbers[(index[numbers] >= rows.start) & (index[numbers] < rows.stop)]
+    return tuple(index[numbers] - rows.start for index, rows in zip(places, box)), numbers

@@ -7,8 +7,9 @@ from dtensor.run.fitting import Fit
 from dtensor.solvers.driver import Run, Solver, State
 
 
-def report_of(fit: Fit, solver: Solver, state: State, run: Run) -> Report:
-    tensor, unit, squares = solver.tensor, solver.tensor.scale, solver.tensor.known_energy
+def report_of(fit: Fit, solver: Solver, state: State, run: Run, squares: float | None) -> Report:
+    """`squares` is the squared norm of the observed entries."""
+    tensor, unit = solver.tensor, solver.tensor.scale
     objective = state.objective
     if objective is None and squares is not None:
         objective = state.error**2 * squares
@@ -17,7 +18,7 @@ def report_of(fit: Fit, solver: Solver, state: State, run: Run) -> Report:
     if starts and objective is not None:  # the best has gone on since they were compared
         best = min(starts).objective * (1 + 1e-6)
         starts = [Start(objective, s.match) if s.objective <= best else s for s in starts]
-    has_norm = solver.projects or tensor.has_gaps
+    has_norm = solver.projects or tensor.has_gaps or tensor.strays is not None
     names = dict.fromkeys(name for record in run.records for name in record)
     return Report(
         method=fit.method.name,
@@ -27,7 +28,7 @@ def report_of(fit: Fit, solver: Solver, state: State, run: Run) -> Report:
         seconds=fit.seconds,
         error_estimate=None if state.exact and not (fit.center or fit.scale) else state.error,
         norm=math.sqrt(squares) / unit if has_norm and squares is not None else None,
-        projection=solver.projects and state.exact,
+        projection=solver.projects and state.exact and tensor.strays is None,
         details={name: tuple(record.get(name) for record in run.records) for name in names},
         objective=objective,
         starts=tuple(starts),

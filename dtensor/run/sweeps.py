@@ -22,6 +22,7 @@ from dtensor.run.preprocessing import prepare
 from dtensor.run.progress import sweeps_left, watching
 from dtensor.run.reports import report_of
 from dtensor.run.weighing import Weighing
+from dtensor.solvers import strays
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.driver import Run, Solver, State, iterate, scored
 from dtensor.solvers.tucker.truncation import core_shape
@@ -88,6 +89,7 @@ class Sweeps(Generic[M]):
         """The tensor to fit: centred and scaled, and in the precision that will do."""
         fit, weighing, saved = self.fit, self._weighing, self._saved
         tensor = weighing.data
+        takes_strays = fit.method.name == "auto" and not self.problem.loss
         if fit.center or fit.scale:
             if saved:
                 tensor.has_gaps, self._norm = saved["raw_gaps"], saved.get("norm")
@@ -101,6 +103,7 @@ class Sweeps(Generic[M]):
         tensor = weighing.absorbed(tensor)
         fit.require(tensor)
         fit.choose_precision(tensor)
+        tensor.takes_strays = takes_strays
         return tensor
 
     def _begin(self, tensor: BlockedTensor) -> tuple[Solver, Run]:
@@ -179,8 +182,9 @@ class Sweeps(Generic[M]):
 
     def _model(self, solver: Solver, state: State, run: Run, measure: bool) -> M:
         """To `measure` the error in the data's own units may take a pass, if that was scaled."""
-        fit, tensor, report = self.fit, solver.tensor, report_of(self.fit, solver, state, run)
-        report = self._weighing.reported(report)
+        fit, tensor = self.fit, solver.tensor
+        state, squares = strays.observed(tensor, state)
+        report = self._weighing.reported(report_of(fit, solver, state, run, squares))
         penalties = getattr(self.problem, "penalties", Penalties())
         model = from_form(
             self.kind,
@@ -193,7 +197,7 @@ class Sweeps(Generic[M]):
             report=report,
             labels=fit.labels,
             preprocessing=self._units,
-            unobserved=(*(tensor.gaps.unobserved if tensor.gaps else ()), *self._weighing.left_out),
+            unobserved=(*coverage.unobserved(tensor), *self._weighing.left_out),
             weighting=fit.weighting.kept(tensor.shape),
             nonnegative=self.problem.nonnegative,
             loss=settled(self.problem.loss, state.record),
@@ -205,7 +209,10 @@ class Sweeps(Generic[M]):
         if (norm := self._norm) is not None and state.exact and not fit.scale:
             # Centring moves the data and the model alike, so their distance is already known.
             model.error = (
-                state.error * math.sqrt(tensor.measure_energy()) / tensor.scale / (norm or 1)
+                state.error
+                * math.sqrt(squares or tensor.measure_energy())
+                / tensor.scale
+                / (norm or 1)
             )
         else:
             model.error, norm = error_and_norm(model, self._weighing.measured(self._weighing.data))

@@ -15,6 +15,7 @@ from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.gaps import design_matrix
 from dtensor.kernels.products import Array, Factors, energy, fold, unfold
+from dtensor.kernels.rows import least_squares
 from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, widen
 from dtensor.objectives.losses import Loss
 from dtensor.solvers import residuals
@@ -191,6 +192,7 @@ def fill(
     seed: int,
     loss: Loss | None = None,
     base: Tucker | None = None,
+    bases: Factors | None = None,
 ) -> Copy:
     """The first copy of data with gaps or outliers, which ever better Tucker models fill.
 
@@ -200,9 +202,8 @@ def fill(
     gaps = None if loss else coverage.survey(tensor)
     seen = gaps.explained if gaps and layout.mask is not None else tensor.count / tensor.size
     share = 1.0 if loss else 1 - seen
-    previous = math.inf
+    previous, copy = math.inf, rough_fill(tensor, layout, seed, base, loss, bases)
     while True:
-        copy = rough_fill(tensor, layout, seed, base, loss)
         before = copy.tucker.objective or 0.0
         least = min(30 * share, _TRUSTED) * before / (copy.target.weight if loss else 1)
         base = stronger(copy.tucker.form, least)
@@ -213,6 +214,20 @@ def fill(
         if strong == list(layout.ranks) or not worth or not tensor.meter.allows(2 * _PASSES):
             return copy
         previous = before
+        if layout.mask is None or loss:
+            copy = rough_fill(tensor, layout, seed, base, loss)
+        else:  # with one mode compressed, the copy is wide enough to hold what the fill lacks
+            copy = refined(tensor, base, copy.target, layout)
+
+
+def refined(tensor: BlockedTensor, model: Tucker, last: Target, layout: Layout) -> Copy:
+    """From one pass, the corrected copy at a model of data with gaps, and the next model."""
+    bases = around(model, last, layout.widths or ())
+    residual = residual_of(tensor, model, None, layout.mask)
+    target, state = corrected(tensor, model, bases, residual, layout.mask)
+    better, distance = truncated(target, layout.ranks, tol=1e-4)
+    error = math.sqrt(max(distance, 0) / (tensor.energy or 1))
+    return Copy(target, State(better, error, False, math.inf, objective=state.objective))
 
 
 def _pattern(mask: Array, shape: Sequence[int], mode: int) -> Array:
@@ -291,3 +306,16 @@ def corrected(
     return Target.copy(
         tensor, Tucker(whole, wider), lost=lost, weight=1 / step, mask=mask
     ), replace(state, objective=value)
+
+
+def refitted(copy: Target, model: Form, mode: int) -> tuple[Any, float]:
+    """The model with the best factor for the mode that a copy's mask lacks, and what that gains.
+
+    If the copy was corrected at this model, and the mask is fixed, the data would give the same.
+    """
+    design, factors = design_matrix(model, mode), list[Any](model.factors)
+    gram = (design * np.ravel(copy.mask)) @ design.T
+    rhs = copy.bases[mode] @ (unfold(copy.tensor.source.array, mode) @ design.T)
+    old, factors[mode] = factors[mode], least_squares(gram, rhs, factors[mode])
+    gain = np.vdot(factors[mode] - old, 2 * rhs - (factors[mode] + old) @ gram)
+    return model._replace(factors=factors), copy.weight * float(gain)

@@ -13,6 +13,7 @@ from dtensor.solvers.outline import Outline, blanks, projection
 
 _ROUNDING = 16  # machine epsilons lost, at worst, in a difference of squared norms
 _EXACT = 1e-14  # an error that no further sweep is worth; long sums leave about a third of it
+_CLOSE = 1e-11  # of the squared norm about the mean
 _ACCURACY = 0.02  # of a squared error, which is 1% of the error
 
 
@@ -172,6 +173,11 @@ def share_of_error(gain: Any, objective: Any, total: float) -> Any:
     """A fall in the objective, as a share of the error; or of the fit, if that is the smaller."""
     size = np.minimum(objective, np.maximum(10 * np.abs(total - objective), 1e-9 * total))
     return gain / np.maximum(2 * size, 1e-40 * total + 1e-300)
+
+
+def close_enough(distance: float, variation: float) -> float:
+    """Below 1 if a model is so near data with gaps that no more passes are worth its digits."""
+    return distance / (_CLOSE * variation) if variation > 0 else math.inf
 
 
 def relative_gain(tensor: BlockedTensor, gain: float, error: float) -> float:

@@ -11,14 +11,14 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, fold, unfold
 from dtensor.kernels.rows import solve_rows, times
 from dtensor.kernels.subspaces import leading, orthonormal, widen
-from dtensor.solvers import copies, costs, residuals
+from dtensor.solvers import copies, costs
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.costs import Layout
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.driver import State, can_subtract, uncertainty
 from dtensor.solvers.target import Target, per_weight
 from dtensor.solvers.tucker.blocks import orthonormalized
-from dtensor.solvers.tucker.truncation import capped, compressed, parameters, stronger
+from dtensor.solvers.tucker.truncation import Ranks, capped, compressed, parameters, stronger
 
 _STEADY = 0.999  # of the gaps' pattern; if a fixed mask explains it, mixtures of slices are sound
 _ROUNDS = 20
@@ -54,7 +54,7 @@ def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: i
         means = means if glimpse.mode == mode else means.take(glimpse.rows, glimpse.mode)
         hints = np.nan_to_num(glimpse.sample - means)
     bases[mode] = _basis(tensor.misfit(base), hints, mask, mode, (widths[mode] or 0) - 1)
-    return copies.rough_fill(tensor, layout, seed, base, bases=bases)
+    return copies.fill(tensor, layout, seed, base=base, bases=bases)
 
 
 def _basis(tensor: BlockedTensor, hints: Array, mask: Array, mode: int, width: int) -> Array:
@@ -101,12 +101,13 @@ def _from_sample(
     sample.checks_range = False
     ranks, widths = (capped(each or (), sample.shape) for each in layout[:2])
     with noting(None):
-        model, clear = _solved(sample, Layout(ranks, widths), seed)
+        model, variance, clear = _solved(sample, Layout(ranks, widths), seed)
     overfit = parameters(model) / sample.count
     factors = list(model.factors)
     factors[mode] = np.zeros((tensor.shape[mode], model.rank(mode)))
     grams, rhs = tensor.row_equations(Tucker(model.core, factors), mode)
-    factors[mode] = rows = solve_rows(grams, rhs, 0 * rhs, nonnegative=False)
+    prior = variance * sample.shape[mode] * np.eye(model.rank(mode))  # as the sample's rows spread
+    factors[mode] = rows = solve_rows(grams + prior, rhs, 0 * rhs, nonnegative=False)
     explained = np.vecdot(rows, 2 * rhs - times(rows, grams))
     rounding = uncertainty(tensor) * tensor.energy
     distance = max(tensor.energy - explained.sum(), rounding)
@@ -118,24 +119,32 @@ def _from_sample(
     else:
         allowed = mean * (1 + 4 * overfit + 6 * np.sqrt(2 / counts))
         alike = bool(((glimpse.squares - explained - rounding) / counts <= allowed).all())
-    model = orthonormalized(Tucker(model.core, factors))
+    model = _padded(orthonormalized(Tucker(model.core, factors)), layout.ranks)
     target = Target.copy(tensor, model, lost=distance, weight=tensor.count / tensor.size)
     state = State(model, math.sqrt(distance / (tensor.energy or 1)), False, math.inf)
     return Copy(target, state), clear and alike
 
 
-def _solved(sample: BlockedTensor, layout: Layout, seed: int) -> tuple[Tucker, bool]:
-    """A Tucker model of a tensor in memory, and whether it leaves little but noise."""
-    copy = copies.fill(sample, layout, seed)
-    model, target, before = copy.tucker.form, copy.target, math.inf
+def _padded(model: Tucker, ranks: Ranks) -> Tucker:
+    rng, sizes = np.random.default_rng(0), model.core.shape
+    core = np.pad(model.core, [(0, (rank or n) - n) for rank, n in zip(ranks, sizes)])
+    return Tucker(core, [widen(np.asarray(f), n, rng) for f, n in zip(model.factors, core.shape)])
+
+
+def _solved(sample: BlockedTensor, layout: Layout, seed: int) -> tuple[Tucker, float, bool]:
+    """A Tucker model of a tensor in memory, without the components that noise would give.
+
+    Also the variance of its residual, and whether that holds little but noise.
+    """
+    copy, before = copies.fill(sample, layout, seed), math.inf
     for _ in range(_ROUNDS):
-        bases = copies.around(model, target, layout.widths or ())
-        target, state = copies.corrected(sample, model, bases, residuals.of(sample, model, None))
-        distance = state.objective or 0.0
-        model = copies.truncated(target, layout.ranks, model, tol=1e-4)[0]
-        if distance > 0.98 * before or distance < 1e-14 * sample.energy:
+        distance = copy.tucker.objective or 0.0
+        variance, model = copy.tucker.error**2 * sample.energy / sample.count, copy.tucker.form
+        noise = 4 * variance * parameters(model) / min(model.core.shape) / copy.target.weight
+        gain = distance - variance * sample.count
+        model = stronger(model, max(noise, copies.CLEAR * gain))
+        if 0.98 * before < distance <= before or distance < 1e-15 * sample.energy:
             break
-        before = distance
-    weakest, spare = Copy(target, State(model, 0.0)).margins()
-    noise = 4 * distance / sample.count * parameters(model) / min(model.core.shape)
-    return model, spare <= max(copies.CLEAR * weakest, noise / target.weight)
+        copy, before = copies.refined(sample, model, copy.target, layout), distance
+    weakest, spare = copy.margins()
+    return model, variance, spare <= max(copies.CLEAR * weakest, noise)

@@ -18,11 +18,11 @@ from dtensor.solvers import copies, costs, glimpses, priors
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
-from dtensor.solvers.driver import Solver, State, can_subtract, scored, share_of_error
+from dtensor.solvers.driver import Solver, State, can_subtract, close_enough, scored, share_of_error
 from dtensor.solvers.outline import Outline, held
 from dtensor.solvers.priors import Strength
 from dtensor.solvers.target import Target, coordinates, expanded
-from dtensor.solvers.tucker.truncation import Ranks
+from dtensor.solvers.tucker.truncation import Ranks, compressed
 
 _TRIAL = 1e-4  # a share of the error; starts are compared once they gain less
 _CONTENDING = 1.01  # times the best objective; a start this near may yet end lower
@@ -66,6 +66,10 @@ class Pipeline(Solver):
         """Whether the mode's factor may be fitted in the coordinates of any basis."""
         raise NotImplementedError
 
+    def standard(self, model: Any) -> Any:
+        """The same tensor, in the form that steps expect."""
+        raise NotImplementedError
+
     def first(self, copy: Copy) -> list[Any]:
         """The starts that a copy suggests."""
         raise NotImplementedError
@@ -89,7 +93,14 @@ class Pipeline(Solver):
         """How alike two models' components are, if they have any that are unique."""
         return 0.0
 
-    def turned(self, first: Any, second: Any) -> float:
+    def faint(self, model: Any, distance: float) -> float:
+        """The squared norm that noise alone gives a component, if the model has such a one.
+
+        No pass is spent on making it converge.
+        """
+        return 0.0
+
+    def turned(self, first: Any, second: Any, distance: float) -> float:
         """The mean squared angle through which the components turn from one model to the other."""
         return 0.0
 
@@ -334,14 +345,21 @@ class Pipeline(Solver):
         Also returns that step's gain and turn. Sweeps converge linearly, so those to come are a
         multiple of them, which the last two steps give.
         """
+        tensor, distance = self.tensor, float(after.distance[0])
         fall = np.abs(before.objective - after.objective)
+        if self.tol >= type(self).tol:
+            fall = np.maximum(fall - self.faint(after.model, distance) / 10, 0)
         gain = float(share_of_error(fall, after.objective, self.tensor.energy)[0])
-        moved = [gain, math.sqrt(self.turned(before.model, after.model))]
+        moved = [gain, math.sqrt(self.turned(before.model, after.model, distance))]
         lasts = old.carry.get("moved", [0.0, 0.0])
         gain, angle = (
             now / (1 - min(now / last if last else 0.5, 0.9)) for now, last in zip(moved, lasts)
         )
-        return max(gain, angle**2 / _TURNED * type(self).tol), moved
+        change = max(gain, angle**2 / _TURNED * type(self).tol)
+        if tensor.gaps is not None and not tensor.is_free:
+            variation = tensor.energy - tensor.count * tensor.gaps.mean**2
+            change = min(change, type(self).tol * close_enough(before.objective[0], variation))
+        return change, moved
 
     def _on_data(self, old: State) -> State:
         """A few steps on the data, or many where they are cheap."""
@@ -371,6 +389,13 @@ class Pipeline(Solver):
         objective = self._objective(model, value, tuning)
         if objective > carry.get("objective", math.inf) * (1 + _TRIAL) + copy.doubt(math.inf) * 10:
             return self._overshot(old, residual.step if residual else 1.0)
+        mode = None if mask is None else compressed(self.layout.ranks)[0]
+        plain = objective == value and step == 1 and not self.loss
+        if mode is not None and plain and self.is_free(mode) and costs.is_fixed(tensor, mode):
+            better, gain = copies.refitted(copy, model, mode)  # the pass has measured this too
+            if 0 < gain < value / 2:
+                model, objective = self.standard(better), (value := value - gain)
+                error = math.sqrt(value / tensor.energy)
 
         after, retuned = self.tuned(copy, self.descend(copy, [model], tuning)[0], tuning)
         after = after._replace(

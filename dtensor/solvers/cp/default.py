@@ -10,7 +10,7 @@ from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.matching import match
 from dtensor.solvers import costs
 from dtensor.solvers.copies import Copy
-from dtensor.solvers.cp.als import Als
+from dtensor.solvers.cp.als import Als, normalized
 from dtensor.solvers.cp.degeneracy import cancelling
 from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start, without
@@ -58,17 +58,28 @@ class DefaultCp(Pipeline):
     def is_free(self, mode: int) -> bool:
         return self.penalties.is_free(mode)
 
+    def standard(self, model: Kruskal) -> Kruskal:
+        sizes, factors = normalized(model.factors)
+        return Kruskal(model.weights * sizes, factors)
+
     def cost(self, model: Kruskal) -> float:
         return float(replace(self.penalties, shrinkage=0.0).cost(model))
 
     def match(self, first: Kruskal, second: Kruskal) -> float:
         return match(first, second)
 
-    def turned(self, first: Kruskal, second: Kruskal) -> float:
+    def faint(self, model: Kruskal, distance: float) -> float:
+        squares = model.weights**2
+        noise = 2 * distance / self.tensor.count * sum(map(math.sqrt, self.tensor.shape)) ** 2
+        noise *= self.tensor.size / self.tensor.count
+        return noise if squares.min() < noise < squares.max() and not self.tensor.is_free else 0.0
+
+    def turned(self, first: Kruskal, second: Kruskal, distance: float) -> float:
         if self.tensor.ndim == 2 or cancelling(second) or not second.weights.any():
             return 0.0  # such components are not unique
         cosines = math.prod((f * g).sum(axis=0) for f, g in zip(first.factors, second.factors))
         present = second.weights >= 1e-7 * second.weights.max()
+        present &= second.weights**2 > self.faint(second, distance)
         # A match loses a weight's whole change, but only the square of an angle.
         grown = np.mean(np.abs(first.weights[present] / second.weights[present] - 1))
         return float(np.mean((1 - np.abs(cosines)).clip(0) * present) + 100 * grown**2)

@@ -119,6 +119,9 @@ class DefaultTucker(Pipeline):
     def is_free(self, mode: int) -> bool:
         return mode not in self.problem.nonnegative
 
+    def standard(self, model: Tucker) -> Tucker:
+        return straightened(model, self.problem.nonnegative)
+
     def step(self, target: Target, tuning: Tuning) -> Step:
         modes = self.problem.nonnegative
         return Momentum(TuckerBlocks(target, modes, self.ridge, self.strength(tuning)))

@@ -19,7 +19,7 @@ from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, Factors, energy, only
 from dtensor.kernels.subspaces import orthonormal, widen
-from dtensor.solvers import costs
+from dtensor.solvers import costs, strays
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver, State, assess, relative_fall, relative_gain
 from dtensor.solvers.outline import Outline, blank, blanks, held, projection
@@ -107,12 +107,14 @@ class SubspaceIteration(Solver):
         return Outline([question], self._held(widths), 1, 1, 6)
 
     def sweep(self, state: State | None, number: int) -> State:
-        new = self._pass(state, self.rng(number))
-        if not self.fixed_ranks:
-            return new
-        new = self._judged(state, new)
-        ends = number == 2 or (new.change or 0) < self.tol
-        return self._restarted(new, number) if ends and self._is_contested(new) else new
+        state = state and strays.refilled(self.tensor, state)
+        with self.tensor.expecting_strays():
+            new = self._pass(state, self.rng(number))
+        if self.fixed_ranks:
+            new = self._judged(state, new)
+            ends = number == 2 or (new.change or 0) < self.tol
+            new = self._restarted(new, number) if ends and self._is_contested(new) else new
+        return strays.proposed(self.tensor, state, new, SubspaceIteration.tol)
 
     def _judged(self, old: State | None, new: State) -> State:
         """The stopping test: `new`, with the share of the error that is left to gain.
