@@ -40,7 +40,8 @@ from dtensor.solvers.tucker.truncation import (
 CLEAR = 0.01
 """Of the weakest direction within the ranks. What is fainter cannot turn it."""
 _PASSES = 3  # of compression; the fewest that find an event which the first sample missed
-_TRUSTED = 0.05  # of a residual; the errors of filling it make no component that is stronger
+TRUSTED = 0.05
+"""Of a residual. The errors of filling it make no component that is stronger."""
 
 
 class Copy(NamedTuple):
@@ -205,7 +206,7 @@ def fill(
     previous, copy = math.inf, rough_fill(tensor, layout, seed, base, loss, bases)
     while True:
         before = copy.tucker.objective or 0.0
-        least = min(30 * share, _TRUSTED) * before / (copy.target.weight if loss else 1)
+        least = min(30 * share, TRUSTED) * before / copy.target.weight
         base = stronger(copy.tucker.form, least)
         strong = widths_of(base.factors)
         after = copy.target.distance(base, 0.0, exactly=True)

@@ -34,7 +34,8 @@ def first_copy(tensor: BlockedTensor, layout: Layout, seed: int) -> Copy:
             if whole:
                 decide("A sample of slices, solved in memory, explains the others as well.")
                 return copy
-            base = stronger(copy.tucker.form, copy.target.lost / 20)
+            if copy.target.lost < (tensor.energy - tensor.count * tensor.gaps.mean**2) / 2:  # type: ignore[union-attr]
+                base = stronger(copy.tucker.form, copies.TRUSTED * copy.target.lost)
     return copies.fill(tensor, layout, seed, base=base)
 
 
@@ -138,13 +139,15 @@ def _solved(sample: BlockedTensor, layout: Layout, seed: int) -> tuple[Tucker, f
     """
     copy, before = copies.fill(sample, layout, seed), math.inf
     for _ in range(_ROUNDS):
-        distance = copy.tucker.objective or 0.0
-        variance, model = copy.tucker.error**2 * sample.energy / sample.count, copy.tucker.form
-        noise = 4 * variance * parameters(model) / min(model.core.shape) / copy.target.weight
-        gain = distance - variance * sample.count
-        model = stronger(model, max(noise, copies.CLEAR * gain))
-        if 0.98 * before < distance <= before or distance < 1e-15 * sample.energy:
+        if (distance := copy.tucker.objective or 0.0) > before:
+            break  # a component has grown too local for an even fill, so the last model stands
+        model, variance, weight = copy.tucker.form, distance / sample.count, copy.target.weight
+        noise = 4 * variance * parameters(model) / min(model.core.shape)
+        gain = distance - copy.tucker.error**2 * sample.energy
+        model = stronger(model, max(noise, copies.TRUSTED * gain) / weight)
+        weakest, spare = copy.margins()
+        clear = spare <= max(copies.CLEAR * weakest, noise / weight) and gain < distance / 5
+        if (exact := distance < 1e-15 * sample.energy) or distance > 0.98 * before:
             break
         copy, before = copies.refined(sample, model, copy.target, layout), distance
-    weakest, spare = copy.margins()
-    return model, variance, spare <= max(copies.CLEAR * weakest, noise)
+    return model, variance, clear or exact

@@ -115,21 +115,23 @@ def als_sweep(
     return Kruskal(weights, factors), explained
 
 
+def mass(model: Kruskal, pattern: BlockedTensor) -> Array:
+    """The share of each component's squared norm that lies on a pattern."""
+    squares = [
+        side_by_side(f**2) if n > 1 else np.ones((1, model.weights.size))
+        for f, n in zip(model.factors, pattern.shape)
+    ]
+    rows = pattern.mttkrp(squares, [(0,)])[0] * squares[0]
+    return rows.sum(axis=0).reshape(model.weights.shape)
+
+
 def fitted_prior(target: Target, strength: Strength, model: Kruskal, distance: Any) -> Prior:
     """With gaps in the data, this costs a pass."""
-
-    def mass(pattern: BlockedTensor) -> Array:
-        squares = [
-            side_by_side(f**2) if n > 1 else np.ones((1, model.weights.size))
-            for f, n in zip(model.factors, pattern.shape)
-        ]
-        rows = pattern.mttkrp(squares, [(0,)])[0] * squares[0]
-        return rows.sum(axis=0).reshape(model.weights.shape)
-
     seen = whole = np.ones(model.weights.shape)
     if target.tensor.has_gaps or strength.observed < 1:
-        seen = mass(target.observed)
-        whole = whole if strength.land is None else mass(target.tensor.holding(strength.land))
+        seen = mass(model, target.observed)
+        if strength.land is not None:
+            whole = mass(model, target.tensor.holding(strength.land))
     noise = strength.noise(distance, seen, whole)
     return Prior.fitted(model, noise, strength.density, strength.multiple)
 

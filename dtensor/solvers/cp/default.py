@@ -8,9 +8,10 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, OutOfPasses
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.matching import match
+from dtensor.kernels.products import Array
 from dtensor.solvers import costs
 from dtensor.solvers.copies import Copy
-from dtensor.solvers.cp.als import Als, normalized
+from dtensor.solvers.cp.als import Als, mass, normalized
 from dtensor.solvers.cp.degeneracy import cancelling
 from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start, without
@@ -69,17 +70,22 @@ class DefaultCp(Pipeline):
         return match(first, second)
 
     def faint(self, model: Kruskal, distance: float) -> float:
-        squares = model.weights**2
-        noise = 2 * distance / self.tensor.count * sum(map(math.sqrt, self.tensor.shape)) ** 2
-        noise *= self.tensor.size / self.tensor.count
-        return noise if squares.min() < noise < squares.max() and not self.tensor.is_free else 0.0
+        which, noise = self._faint(model, distance)
+        return noise * which.any()
+
+    def _faint(self, model: Kruskal, distance: float) -> tuple[Array, float]:
+        tensor, mask = self.tensor, self.layout.mask
+        seen = tensor.count / tensor.size if mask is None else mass(model, tensor.holding(mask))
+        noise = 2 * distance / tensor.count * sum(map(math.sqrt, tensor.shape)) ** 2
+        which = seen * model.weights**2 < noise
+        return which & (not tensor.is_free and not which.all()), noise
 
     def turned(self, first: Kruskal, second: Kruskal, distance: float) -> float:
         if self.tensor.ndim == 2 or cancelling(second) or not second.weights.any():
             return 0.0  # such components are not unique
         cosines = math.prod((f * g).sum(axis=0) for f, g in zip(first.factors, second.factors))
         present = second.weights >= 1e-7 * second.weights.max()
-        present &= second.weights**2 > self.faint(second, distance)
+        present &= ~self._faint(second, distance)[0]
         # A match loses a weight's whole change, but only the square of an angle.
         grown = np.mean(np.abs(first.weights[present] / second.weights[present] - 1))
         return float(np.mean((1 - np.abs(cosines)).clip(0) * present) + 100 * grown**2)
