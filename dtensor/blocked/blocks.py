@@ -90,7 +90,7 @@ def _gaps(values: Array, most: int) -> tuple[Array, ...] | None:
     stored = values.transpose(axes)
     for part in boxes(stored.shape, run_shape(stored.shape, _PIECE)):
         if np.isnan(energy(piece := stored[part])):
-            if (count := count + np.count_nonzero(gaps := np.isnan(piece))) > most:
+            if (count := count + int(np.count_nonzero(gaps := np.isnan(piece)))) > most:
                 return None
             index = np.unravel_index(np.flatnonzero(gaps), piece.shape)
             found.append(np.array(index).T + [rows.start for rows in part])

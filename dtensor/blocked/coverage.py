@@ -160,7 +160,7 @@ def _pattern(
 
 
 def _counts(keeps: Sequence[Modes], weighted: bool, tile: totals.Tile) -> list[Array]:
-    number = mass = inertia = np.count_nonzero(tile.seen)
+    number = mass = inertia = float(np.count_nonzero(tile.seen))
     pattern, values = tile.seen, tile.values
     if weighted:
         pattern, values = tile.weighted(pattern), tile.weighted(values)

@@ -64,6 +64,13 @@ class Derived(Source):
         return reduce(lambda values, step: Task(None, step, values), steps, read)
 
 
+def steps_between(base: Source, source: Source, box: Box) -> list[Callable[[Any], Any]]:
+    """The functions that turn a box of `base` into that of a source which is derived from it."""
+    if source is base or not isinstance(source, Derived):
+        return []
+    return [*steps_between(base, source.base, box), _Step(source._function, source._cut(box))]
+
+
 class _Step:
     """Holds the arguments out of Dask's sight, which would take a form for a nested task."""
 

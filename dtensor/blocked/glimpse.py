@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtensor.blocked.derived import steps_between
 from dtensor.blocked.questions import Output
 from dtensor.blocked.sources import Source
 from dtensor.blocked.totals import Part, Placed, Tile
@@ -37,7 +38,7 @@ class Glimpse(NamedTuple):
         def mapped(values: Array, rows: Any = None) -> Array:
             box = whole_box(values.shape)
             box = box if rows is None else _along(box, self.mode, rows)
-            for step in source.stages(box)[1][len(base.stages(box)[1]) :]:
+            for step in steps_between(base, source, box):
                 values = step(values)
             return np.asarray(values)
 

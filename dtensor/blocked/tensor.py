@@ -100,6 +100,11 @@ class BlockedTensor(Reader):
         return self.size if self.gaps is None else self.gaps.count
 
     @property
+    def few_gaps(self) -> int:
+        """The most that count as strays."""
+        return min(self.size // _PER_STRAY, _MOST_STRAYS)
+
+    @property
     def observed_norm(self) -> float:
         """The share of the norm that is not in the fills of stray gaps."""
         filled = energy(self.strays.data) if self.strays else 0.0
@@ -109,7 +114,7 @@ class BlockedTensor(Reader):
     def expecting_strays(self) -> Iterator[None]:
         """Within this, the first whole pass lists a few gaps in `strays`, if the fit takes any."""
         fresh = self.takes_strays and self.known_energy is None and not self.has_gaps
-        self.most_strays = fresh * min(self.size // _PER_STRAY, _MOST_STRAYS)
+        self.most_strays = fresh * self.few_gaps
         try:
             yield
         finally:
@@ -165,6 +170,14 @@ class BlockedTensor(Reader):
         tensor = BlockedTensor(Derived(self.source, function, cut), self.budget, meter)
         tensor.name, tensor.dtype, tensor.has_gaps = self.name, self.dtype, self.has_gaps
         tensor.is_weighted, tensor.time = self.is_weighted, self.time
+        return tensor
+
+    def weighted(self, weights: Array) -> "BlockedTensor":
+        """With gaps, and with weights from 0 to 1 that broadcast against it."""
+        tensor = self.mapped(Weighted, lambda box: (cells.cut(weights, box),))
+        tensor.is_weighted = bool(((weights > 0) & (weights < 1)).any())
+        tensor = tensor if tensor.is_weighted else self
+        tensor.accept_gaps()
         return tensor
 
     def observed(self) -> "BlockedTensor":

@@ -12,6 +12,7 @@ from dtensor.blocked.tensor import BlockedTensor
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array, Box, energy, whole_box
+from dtensor.kernels.reading import GapFound
 from dtensor.kernels.sparse import Entries, SparseBlock
 
 
@@ -82,7 +83,12 @@ def together(tensor: BlockedTensor, parts: Sequence[Part]) -> tuple[list[list[Ar
     if not reader.is_sparse:
         reader.accept_gaps()
     question = _Survey(tensor.shape, parts)
-    sums = iter(reader.attempt(lambda: reader.ask(question)))
+
+    def refuse(gap: GapFound) -> None:
+        if reader.has_gaps:  # a part has given up
+            raise gap
+
+    sums = iter(reader.attempt(lambda: reader.ask(question), refuse))
     return [[next(sums) for _ in part.outputs] for part in parts], reader.scale
 
 

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor
+from dtensor.blocked import BlockedTensor, coverage
 from dtensor.blocked.derived import unchanged
-from dtensor.blocked.totals import Tile, totals
+from dtensor.blocked.glimpse import Glimpse
+from dtensor.blocked.tensor import Gaps
+from dtensor.blocked.totals import Tile, summed, together, totals
 from dtensor.formats.units import Preprocessing, refuse_filling_zeros
 from dtensor.kernels import cells
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array
+from dtensor.kernels.reading import GapFound
 
 _CANCELLED = 1e-7  # a difference of sums of squares below this share of them has too few digits
 _ROUNDING = 1e-27  # squared deviations below this share of the squares are those of a constant
@@ -23,6 +27,8 @@ class Prepared(NamedTuple):
     preprocessing: Preprocessing
     norm: float | None = None
     """Of the data as it came."""
+    survey: tuple[Gaps, float, Glimpse | None] | None = None
+    """If the pass has also surveyed gaps: those, the new squared norm, and the data's glimpse."""
 
 
 def prepare(
@@ -30,12 +36,14 @@ def prepare(
     center: Modes,
     scale: Modes,
     weighted: Callable[[BlockedTensor], BlockedTensor] = unchanged,
+    rank: int = 0,
 ) -> Prepared:
     """The lazy tensor without its mean across `center`, and with slices of `scale` of unit size.
 
     This costs one pass. Scaling costs a second where it shares a mode with centring, or where
     some slice varies far less than its mean. If it meets a gap, both tensors accept gaps.
-    Means and sizes are those of `weighted(tensor)`.
+    Means and sizes are those of `weighted(tensor)`. For a default fit of some `rank`, a few stray
+    gaps are left to its solver, and many are surveyed in the same pass.
     """
     if not center and not scale:
         return Prepared(tensor, Preprocessing())
@@ -48,10 +56,20 @@ def prepare(
 
     measured = weighted(tensor)
     keeps: list[list[Modes]] = [[grid, scale], [grid], [scale], [()]]
-    (counts, slice_counts, sums, squares, missing), unit = totals(measured, _moments, keeps)
+    few, survey = tensor.few_gaps if rank and not tensor.is_sparse else 0, None
+    shares = bool(few and center and not tensor.is_small)
+    try:
+        if shares and tensor.has_gaps:
+            raise GapFound
+        terms = partial(_moments, most=few if shares else math.inf)
+        answers, unit = together(measured, [summed(measured, terms, keeps)])
+    except GapFound:
+        survey = coverage.Survey(tensor, rank)
+        answers, unit = together(measured, [summed(measured, _moments, keeps), *survey.parts])
+    counts, slice_counts, sums, squares, missing = answers[0]
     if tensor.is_sparse and not tensor.has_gaps:
         slice_counts = np.full(squares.shape, tensor.size / squares.size)
-    elif missing.any():
+    elif missing.any() and (survey or missing.item() > few or tensor.is_small):
         tensor.accept_gaps()
 
     offset = spread = None
@@ -68,18 +86,28 @@ def prepare(
             deviations = np.where(deviations > _ROUNDING * squares, deviations, 0.0)
         spread = np.sqrt(_means(deviations, slice_counts)) / unit
     preprocessing = Preprocessing(center, scale, offset, spread)
-    return Prepared(preprocessing.apply(tensor), preprocessing, math.sqrt(squares.sum()) / unit)
+    prepared = Prepared(preprocessing.apply(tensor), preprocessing, math.sqrt(squares.sum()) / unit)
+    left = float(squares.sum() - _explained(sums, counts, ()).sum())
+    if survey is None or unit != 1 or left < _CANCELLED * squares.sum():
+        return prepared
+    gaps, _, glimpse = survey.findings(answers[1:])
+    left = left if spread is None else float(slice_counts[spread > 0].sum())
+    return prepared._replace(survey=(gaps._replace(mean=0.0), left, glimpse))
 
 
-def _moments(tile: Tile, offset: Array | None = None) -> list[Any]:
+def _moments(tile: Tile, offset: Array | None = None, most: float = math.inf) -> list[Any]:
+    """Gives up at more than `most` gaps, or at far more than this tile's share of those."""
     values = tile.values
+    missing = 0 if tile.complete else values.size - np.count_nonzero(tile.seen)
+    if missing > most or (most < math.inf and missing > values.size / 50):
+        raise GapFound("The tensor has many missing values.")
     if offset is not None:
         values = tile.masked(values - cells.spread(offset * tile.unit, tile.block))
     return [
         tile.seen,
         values,
         cells.Squares(values),
-        np.broadcast_to(0, values.shape) if tile.seen.all() else ~tile.seen,
+        ~tile.seen if missing else np.broadcast_to(0, values.shape),
     ]
 
 

@@ -79,7 +79,7 @@ class Sweeps(Generic[M]):
 
     @property
     def _glimpsed(self) -> int:
-        """The rank that a survey of gaps takes a glimpse for, or 0 if the method has no use for it."""
+        """The rank that a survey of gaps takes a glimpse for; 0 if that is of no use."""
         problem = self.problem
         if self.fit.method.name != "auto" or problem.init is not None or problem.loss:
             return 0
@@ -88,22 +88,24 @@ class Sweeps(Generic[M]):
     def _prepared(self) -> BlockedTensor:
         """The tensor to fit: centred and scaled, and in the precision that will do."""
         fit, weighing, saved = self.fit, self._weighing, self._saved
-        tensor = weighing.data
-        takes_strays = fit.method.name == "auto" and not self.problem.loss
+        tensor, survey = weighing.data, None
         if fit.center or fit.scale:
             if saved:
                 tensor.has_gaps, self._norm = saved["raw_gaps"], saved.get("norm")
                 self._units = saved["preprocessing"]
             else:
-                self._units, self._norm = prepare(tensor, fit.center, fit.scale, weighing.measured)[
-                    1:
-                ]
+                modes = fit.center, fit.scale
+                prepared = prepare(tensor, *modes, weighing.measured, self._glimpsed)
+                _, self._units, self._norm, survey = prepared
             tensor = self._units.apply(tensor)
             tensor.meter.limit -= 1  # in case of a pass for the error in the data's own units
         tensor = weighing.absorbed(tensor)
+        if survey is not None:
+            tensor.gaps, tensor.known_energy, glimpse = survey
+            tensor.glimpse = glimpse and glimpse.through(tensor.source, weighing.data.source)
         fit.require(tensor)
         fit.choose_precision(tensor)
-        tensor.takes_strays = takes_strays
+        tensor.takes_strays = fit.method.name == "auto" and not self.problem.loss
         return tensor
 
     def _begin(self, tensor: BlockedTensor) -> tuple[Solver, Run]:

@@ -315,7 +315,7 @@ def refitted(copy: Target, model: Form, mode: int) -> tuple[Any, float]:
     If the copy was corrected at this model, and the mask is fixed, the data would give the same.
     """
     design, factors = design_matrix(model, mode), list[Any](model.factors)
-    gram = (design * np.ravel(copy.mask)) @ design.T
+    gram = (design * np.asarray(copy.mask).ravel()) @ design.T
     rhs = copy.bases[mode] @ (unfold(copy.tensor.source.array, mode) @ design.T)
     old, factors[mode] = factors[mode], least_squares(gram, rhs, factors[mode])
     gain = np.vdot(factors[mode] - old, 2 * rhs - (factors[mode] + old) @ gram)

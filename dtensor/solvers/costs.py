@@ -43,14 +43,14 @@ class Layout(NamedTuple):
 def layout(tensor: BlockedTensor, ranks: Ranks, parameters: int) -> Layout:
     if tensor.has_gaps and not _can_fill(tensor, parameters):
         return Layout(ranks, None)
-    if tensor.has_gaps and (masked := _masked(tensor, ranks)):
-        return masked
+    if tensor.has_gaps and (found := masked(tensor, ranks)):
+        return found
     if is_thin(tensor, parameters + _core(tensor, ranks)):
         return Layout(ranks, None)  # a Tucker model could not fill the gaps
     return _compressed(tensor, ranks)
 
 
-def _masked(tensor: BlockedTensor, ranks: Ranks) -> Layout | None:
+def masked(tensor: BlockedTensor, ranks: Ranks) -> Layout | None:
     """With the gaps' pattern as weights, which commute with contracting the mode that they lack."""
     if (mask := coverage.survey(tensor).pattern) is None:
         return None
@@ -58,8 +58,8 @@ def _masked(tensor: BlockedTensor, ranks: Ranks) -> Layout | None:
     if not modes:
         return None
     (mode,) = modes
-    rank, length = ranks[mode] or 0, tensor.shape[mode]
-    width = int(min(3 * rank + 2, length / _SAVING, tensor.copy_room / 8 / mask.size))
+    rank = ranks[mode] or 0
+    width = min(3 * rank + 2, widest(tensor, mask, mode))
     if width < rank + 2:
         if (needed := 8 * (rank + 2) * mask.size) > tensor.copy_room:
             decide(
@@ -68,6 +68,14 @@ def _masked(tensor: BlockedTensor, ranks: Ranks) -> Layout | None:
         return None
     ranks, widths = ([n if m == mode else None for m in range(tensor.ndim)] for n in (rank, width))
     return Layout(ranks, widths, mask, not tensor.is_free)
+
+
+def widest(tensor: BlockedTensor, mask: Array, mode: int) -> int:
+    """The most slices that a copy which keeps the mask may have."""
+    length = tensor.shape[mode]
+    return int(
+        min(length / _SAVING if tensor.is_free else length - 1, tensor.copy_room / 8 / mask.size)
+    )
 
 
 def is_fixed(tensor: BlockedTensor, mode: int) -> bool:

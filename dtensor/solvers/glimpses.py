@@ -45,7 +45,8 @@ def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: i
     bases: list[Array | None] = [None] * tensor.ndim
     if costs.is_fixed(tensor, mode):
         decide("The mask is fixed along a mode, so it commutes with compressing that mode.")
-        bases[mode] = _basis(tensor, glimpse.mixtures, mask, mode, widths[mode] or 0)
+        tensor.known_energy = None  # after centring, it may lack digits
+        bases[mode] = basis_from(tensor, glimpse.mixtures, mask, mode, widths[mode] or 0)
         return exact_copy(tensor, bases, layout)
     # Gaps that move are first filled with the mean of their fibre.
     length, means, hints = tensor.shape[mode], np.asarray(glimpse.means), glimpse.mixtures
@@ -54,11 +55,11 @@ def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: i
     if coverage.survey(tensor).explained < _STEADY and glimpse.sample.size:
         means = means if glimpse.mode == mode else means.take(glimpse.rows, glimpse.mode)
         hints = np.nan_to_num(glimpse.sample - means)
-    bases[mode] = _basis(tensor.misfit(base), hints, mask, mode, (widths[mode] or 0) - 1)
+    bases[mode] = basis_from(tensor.misfit(base), hints, mask, mode, (widths[mode] or 0) - 1)
     return copies.fill(tensor, layout, seed, base=base, bases=bases)
 
 
-def _basis(tensor: BlockedTensor, hints: Array, mask: Array, mode: int, width: int) -> Array:
+def basis_from(tensor: BlockedTensor, hints: Array, mask: Array, mode: int, width: int) -> Array:
     """From some of the tensor's fibres along the mode; or else from some slices, and a pass."""
     rng = np.random.default_rng(mode)
     if hints.shape[mode] == tensor.shape[mode]:

@@ -80,9 +80,16 @@ class Target:
         for mode, basis in enumerate(self.bases):  # the parts of the model outside the bases
             if basis is not None and factors[mode] is not None:
                 factors[mode] = outside(factors[mode], basis)
-                distance += max(model._replace(factors=factors).energy(), 0)
+                distance += self._energy(model._replace(factors=factors), mode)
                 factors[mode] = inner.factors[mode]
         return self.lost + self.weight * distance
+
+    def _energy(self, model: Form, mode: int) -> float:
+        """Under the mask, which `mode` lacks."""
+        if self.mask is None:
+            return max(model.energy(), 0)
+        values = model._replace(factors=shortened(model.factors, [mode])).dense()
+        return float(np.vdot(values, values * self.mask))
 
     def subtracts(self, distance: float, model: Form | None = None) -> bool:
         share = distance / total if (total := self.total()) else 1.0
@@ -97,6 +104,14 @@ class Target:
         if self.subtracts(distance):
             return rounding
         return rounding * (math.sqrt(max(distance, 0) / self.total()) + uncertainty(self.tensor))
+
+
+def shortened(factors: Factors, modes: Collection[int]) -> list[Any]:
+    """With square factors in `modes` that have the same Gram matrices."""
+    return [
+        np.linalg.qr(f, mode="r") if f is not None and mode in modes else f
+        for mode, f in enumerate(factors)
+    ]
 
 
 def per_weight(values: Array, mask: Array) -> Array:

@@ -54,7 +54,9 @@ class TuckerBlocks:
         for model, distance in zip(unstacked(start), old.distance):
             if target.has_gaps:
                 strength = self.strength if math.isfinite(distance) else None
-                results.append(gappy_sweep(target, model, self.ridge, strength, distance))
+                results.append(
+                    gappy_sweep(target, model, self.ridge, strength, distance, self.nonnegative)
+                )
             else:
                 update = partial(nonnegative.solve_block, self.nonnegative)
                 model, explained = sweep_blocks(target.tensor, model, update, target.bases)
@@ -71,7 +73,7 @@ class TuckerBlocks:
         factors = [clipped(mode, f) for mode, f in enumerate(stack.factors)]  # type: ignore[arg-type]
         stack = Tucker(clipped(None, stack.core), factors)
         return (
-            stacked([straightened(m, ()) for m in unstacked(stack)])
+            stacked([straightened(m, self.nonnegative) for m in unstacked(stack)])
             if self.target.has_gaps
             else stack
         )
@@ -114,7 +116,12 @@ class DefaultTucker(Pipeline):
             return straightened(nonnegative.given_start(tensor, problem).form, problem.nonnegative)
         core = problem.init_core
         core = np.zeros(core_shape(self.ranks, tensor.shape)) if core is None else core
-        return straightened(Tucker(core * tensor.scale, problem.init), ())
+        model = straightened(Tucker(core * tensor.scale, problem.init), ())
+        given = [np.asarray(problem.init[m]) for m in problem.nonnegative if self.ranks[m]]
+        if any(f.min() < 0 for f in given) or not problem.nonnegative:
+            return nonnegative.nonnegative_start(model, problem.nonnegative)
+        core = core.clip(0) if constrained(None, problem.nonnegative, tensor.ndim) else core
+        return straightened(Tucker(core * tensor.scale, problem.init), problem.nonnegative)
 
     def is_free(self, mode: int) -> bool:
         return mode not in self.problem.nonnegative
@@ -150,7 +157,8 @@ class DefaultTucker(Pipeline):
 
     def search(self, target: Target, first: list[Tucker], tuning: Tuning) -> list[Walk]:
         """Gaps give the factors several optima, so random starts join in until three agree."""
-        count = costs.starts(target, 4 * self.columns) // 2 if target.has_gaps else 0
+        count = costs.starts(target, 4 * self.columns) // 2
+        count *= target.has_gaps and not self.problem.nonnegative
         inner, bases = target.in_coordinates(self.free_modes())
 
         def random(number: int) -> Tucker:
@@ -159,7 +167,7 @@ class DefaultTucker(Pipeline):
             return expanded(Tucker(np.zeros(core_shape(self.ranks, inner.shape)), factors), bases)
 
         if self.layout.widths is None and target.has_gaps and not self.is_thin:
-            first = [*first, straightened(self._from_cp(target, None), ())]
+            first = [*first, self.standard(self._from_cp(target, None))]
         walks = self.descend(target, [*first, *map(random, range(count))], tuning, trial=True)
         for _ in range(2 * count if target.tensor.is_free and not self.is_thin else 0):
             least = best_of(walks).objective[0] * (1 + SAME) + 1e-24 * target.total()

@@ -4,31 +4,49 @@ Each factor row solves its own least-squares problem. The core's is too large to
 takes a few steps of conjugate gradients in each sweep.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, contract, expand, inner_along, project, unfold, without
-from dtensor.kernels.rows import diagonal, least_squares, times
+from dtensor.kernels.products import (
+    Array,
+    contract,
+    expand,
+    gram_matrices,
+    inner_along,
+    project,
+    unfold,
+    without,
+)
+from dtensor.kernels.rows import diagonal, hals, least_squares, times
 from dtensor.solvers.priors import Strength
-from dtensor.solvers.target import Target
-from dtensor.solvers.tucker.blocks import polar
+from dtensor.solvers.target import Target, coordinates, shortened
+from dtensor.solvers.tucker.blocks import Block, polar
+from dtensor.solvers.tucker.nonnegative import solve_block
 from dtensor.solvers.tucker.steps import conjugate
 
 
 def gappy_sweep(
-    target: Target, model: Tucker, ridge: float | None, strength: Strength | None, distance: float
+    target: Target,
+    model: Tucker,
+    ridge: float | None,
+    strength: Strength | None,
+    distance: float,
+    nonnegative: Sequence[int] = (),
 ) -> tuple[Tucker, float]:
-    """The next orthonormal model, and 2⟨X, M⟩ − ‖M‖². On the data: a pass per mode, and three more.
+    """The next model, and 2⟨X, M⟩ − ‖M‖². On the data: a pass per mode, and three more.
 
     Rows are held back by a `ridge`, or by a prior of some `strength` for a model at `distance`.
+    Factors are orthonormal, but for the `nonnegative` ones.
     """
-    core, factors = _better_core(target, model), list[Any](model.factors)
+    core, factors = _better_core(target, model, nonnegative), list[Any](model.factors)
     for mode in (mode for mode, f in enumerate(factors) if f is not None):
         # The prior is set per column, so weak directions must not mix with strong ones.
-        axes = np.linalg.eigh(inner_along(core, core, mode))[1]
-        core, factors[mode] = contract(core, axes, mode), factors[mode] @ axes
+        if mode not in nonnegative:
+            axes = np.linalg.eigh(inner_along(core, core, mode))[1]
+            core, factors[mode] = contract(core, axes, mode), factors[mode] @ axes
         model = Tucker(core, factors)
         equations = grams, rhs = _row_equations(target, model, mode)
         if ridge:  # the entries of an orthonormal factor have variance 1 / rows
@@ -39,27 +57,40 @@ def gappy_sweep(
             )
             noise = max(strength.multiple, 1) * strength.noise(distance, seen, whole)
             equations = _held_back(grams, rhs, factors[mode], noise)
-        new = least_squares(*equations, factors[mode])
+        if mode in nonnegative:
+            new = factors[mode] = hals(*equations, factors[mode], lambda c, *_: np.maximum(c, 0))
+        else:
+            new = least_squares(*equations, factors[mode])
+            factors[mode], stretch = polar(new @ axes.T)
+            core = contract(core, axes.T @ stretch, mode)
         explained = float(np.vdot(new, 2 * rhs - times(new, grams)))
-        factors[mode], stretch = polar(new @ axes.T)
-        core = contract(core, axes.T @ stretch, mode)
     return Tucker(core, factors), explained
 
 
-def _better_core(target: Target, model: Tucker) -> Array:
+def _better_core(target: Target, model: Tucker, nonnegative: Sequence[int]) -> Array:
     tensor, mask, (core, factors) = target.tensor, target.mask, model
     if mask is None:
 
-        def descent(core: Array, data: float) -> Array:
-            return tensor.misfit(Tucker(core, factors), data).project(factors)
+        def hessian(step: Array) -> Array:
+            return -tensor.misfit(Tucker(step, factors), 0).project(factors)
 
-        return conjugate(lambda step: -descent(step, 0), core, -descent(core, 1), 2)
+        gradient, density = -tensor.misfit(model).project(factors), tensor.count / tensor.size
+    else:
+        short = shortened(factors, _fixed(mask))
 
-    def hessian(step: Array) -> Array:
-        return project(expand(step, varying) * mask, varying)
+        def hessian(step: Array) -> Array:
+            return project(expand(step, short) * mask, short)
 
-    varying = without(factors, *_fixed(mask))  # orthonormal factors commute with the mask
-    return conjugate(hessian, core, hessian(core) - project(tensor.source.array, factors), 4)
+        inner = coordinates(model, target.bases).factors
+        gradient, density = hessian(core) - project(tensor.source.array, inner), mask.mean()
+    if not nonnegative:
+        return conjugate(hessian, core, gradient, 2 if mask is None else 4)
+    # The step as if the gaps were spread evenly, cut short where they are not.
+    grams = gram_matrices(factors)
+    even = Block(None, core, project(core, grams) - gradient / density, grams)
+    step = solve_block(nonnegative, even, model) - core
+    slope, curvature = -np.vdot(gradient, step), np.vdot(step, hessian(step))
+    return core + step * (np.clip(slope / curvature, 0, 1) if curvature > 0 else 0)
 
 
 def _fixed(mask: Array) -> list[int]:
@@ -69,8 +100,10 @@ def _fixed(mask: Array) -> list[int]:
 def _row_equations(target: Target, model: Tucker, mode: int) -> tuple[Array, Array]:
     if (mask := target.mask) is None:
         return target.tensor.row_equations(model, mode)
-    view = project(target.tensor.source.array, without(model.factors, mode))
-    return _grams(model, mask, mode), inner_along(view, model.core, mode)
+    inner, basis = coordinates(model, target.bases), target.bases[mode]
+    view = project(target.tensor.source.array, without(inner.factors, mode))
+    rhs = inner_along(view, model.core, mode)
+    return _grams(model, mask, mode), rhs if basis is None else basis @ rhs
 
 
 def _masses(grams: Array, factor: Array) -> Array:
@@ -80,12 +113,10 @@ def _masses(grams: Array, factor: Array) -> Array:
 
 def _grams(model: Tucker, mask: Array | None, mode: int) -> Array:
     """For the rows of one factor, over the entries of a mask that is fixed along some modes."""
-    if mask is None:
-        return inner_along(model.core, model.core, mode)
-    fixed = _fixed(mask)
-    design = expand(model.core, without(model.factors, mode, *fixed))
-    if mode in fixed:
-        return inner_along(design * mask, design, mode)
+    fixed = list(range(model.core.ndim)) if mask is None else _fixed(mask)
+    design = expand(model.core, without(shortened(model.factors, fixed), mode))
+    if mask is None or mode in fixed:
+        return inner_along(design if mask is None else design * mask, design, mode)
     # Sums along the modes in which the mask is fixed serve every row.
     varying = [m for m, n in enumerate(mask.shape) if n > 1 and m != mode]
     pattern, rank = unfold(mask, mode), model.rank(mode)

@@ -3,19 +3,30 @@
 import math
 from dataclasses import replace
 
-from dtensor.blocked import BlockedTensor
+import numpy as np
+
+from dtensor.blocked import BlockedTensor, as_blocked, coverage
 from dtensor.kernels.forms import Tucker
-from dtensor.solvers import copies, residuals
+from dtensor.kernels.products import unfold
+from dtensor.solvers import copies, costs, glimpses, residuals
 from dtensor.solvers.costs import Layout
-from dtensor.solvers.decisions import decide
+from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.descent import Walk, stacked
-from dtensor.solvers.driver import Solver, State, rounding_error
+from dtensor.solvers.driver import Solver, State, iterate, rounding_error
 from dtensor.solvers.outline import Outline
 from dtensor.solvers.pipeline import Tuning
 from dtensor.solvers.problem import TuckerProblem
-from dtensor.solvers.target import Target
+from dtensor.solvers.target import Target, expanded, per_weight
 from dtensor.solvers.tucker.default import DefaultTucker
-from dtensor.solvers.tucker.truncation import Ranks, capped, corner, parameters, shrink, widths_of
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    capped,
+    compressed,
+    corner,
+    parameters,
+    shrink,
+    widths_of,
+)
 
 _SLOW = 0.03  # a sweep that lowers the error by less than this shows that the ranks are too low
 
@@ -38,6 +49,8 @@ class GappyBounded(Solver):
     def sweep(self, state: State | None, number: int) -> State:
         if state is not None:
             model, step = state.carry["next"], state.carry["step"]
+        elif (found := self._on_masked_copy()) is not None:
+            return found
         else:
             decide("With gaps, the ranks grow from low ones until the bound is met.")
             model, step = self._first(), 1.0
@@ -54,6 +67,40 @@ class GappyBounded(Solver):
             following = self._larger(new)
         change = 0.0 if slow and new.error <= self.bound else math.inf
         return replace(new, change=change, carry={"next": following, "step": step})
+
+    def _on_masked_copy(self) -> State | None:
+        """With a mask that is fixed along a mode, the whole search runs on a copy that keeps it."""
+        tensor, glimpse = self.tensor, self.tensor.glimpse
+        tensor.glimpse, allowed = None, self.bound**2 * tensor.energy
+        layout = costs.masked(
+            tensor, [r and min(r, n // 4 + 1) for r, n in zip(self.problem.ranks, tensor.shape)]
+        )
+        if glimpse is None or layout is None or not tensor.meter.allows(2):
+            return None
+        (mode,), mask = compressed(layout.ranks), np.asarray(layout.mask)
+        if not costs.is_fixed(tensor, mode):
+            return None
+        copy = glimpses.masked_copy(tensor, glimpse, layout, self.seed)
+        width, widest = copy.target.tensor.shape[mode], costs.widest(tensor, mask, mode)
+        if not _has_room(copy.target, mode, allowed) and widest > width and tensor.meter.allows(2):
+            bases, hints = list(copy.target.bases), copy.target.tensor.source.array
+            bases[mode] = glimpses.basis_from(tensor, hints, mask, mode, widest)
+            copy = glimpses.exact_copy(tensor, bases, layout)
+        target = copy.target
+        if not (copy.tucker.exact and _has_room(target, mode, allowed)):
+            return None
+        values = np.where(mask > 0, per_weight(target.tensor.source.array, mask), np.nan)
+        inner = as_blocked(values).weighted(mask)
+        coverage.survey(inner)
+        bound = math.sqrt((allowed - target.lost) / (inner.energy or 1)) * inner.scale
+        ranks = capped(self.problem.ranks, inner.shape)
+        solver = GappyBounded(inner, replace(self.problem, ranks=ranks, max_error=bound))
+        with noting(None):
+            state = iterate(solver, self.tol, self.max_sweeps)
+        model = expanded(state.form.times(1 / inner.scale), target.bases)
+        distance = target.lost + state.error**2 * inner.energy / inner.scale**2
+        error, ahead = math.sqrt(distance / (tensor.energy or 1)), {"next": model, "step": 1.0}
+        return State(model, error, change=0.0 if error <= self.bound else math.inf, carry=ahead)
 
     def _first(self) -> Tucker:
         if given := DefaultTucker(self.tensor, self.problem).given():
@@ -109,3 +156,10 @@ class GappyBounded(Solver):
                 if error <= self.bound:
                     return State(model, error)
         return state
+
+
+def _has_room(copy: Target, mode: int, allowed: float) -> bool:
+    """Whether two thirds of the compressed mode's directions would meet the bound."""
+    values = copy.tensor.source.array
+    gram = unfold(values, mode) @ unfold(per_weight(values, np.asarray(copy.mask)), mode).T
+    return copy.lost + np.linalg.eigvalsh(gram)[: len(gram) // 3].sum() < allowed
