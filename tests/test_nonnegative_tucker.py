@@ -84,7 +84,7 @@ def test_refit_core_refuses_other_shapes_and_gaps():
     model = dt.tucker(low_rank((8, 4, 6), (2, 2, 2)), 2)
     with pytest.raises(ValueError, match="has shape"):
         model.refit_core(np.ones((8, 4, 5)))
-    with pytest.raises(ValueError, match="complete data"):
+    with pytest.raises(ValueError, match="no observed entries"):
         model.refit_core(np.full((8, 4, 6), np.nan))
 
 

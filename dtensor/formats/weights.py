@@ -1,6 +1,7 @@
 """The weights of a tensor's entries: checked, and taken apart where they are a product."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -217,3 +218,10 @@ def _pair(values: Array, weights: Array) -> Array:
     pairs = np.empty(values.shape, PAIRS)
     pairs["value"], pairs["weight"] = values, weights
     return pairs
+
+
+def absorbed(tensor: BlockedTensor, roots: Mapping[int, Array]) -> BlockedTensor:
+    """The tensor times the roots of its weights. A model's rows must be scaled alike."""
+    if not roots:
+        return tensor
+    return tensor.mapped(cells.times, lambda box: tuple(cells.cut(r, box) for r in roots.values()))

@@ -2,18 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from dtensor import options
-from dtensor.blocked import BlockedTensor, Meter, as_blocked, serial_blas
+from dtensor.blocked import Meter, as_blocked
 from dtensor.formats.factored import Factored
 from dtensor.formats.labels import Labels, labels_of
 from dtensor.formats.matching import aligned
 from dtensor.io import opened
-from dtensor.kernels.reading import GapFound
-
-T = TypeVar("T")
 
 
 class Job:
@@ -62,15 +59,3 @@ def _time(labels: Labels | None) -> int | None:
     }
     modes = [m for m, dim in enumerate(labels.dims) if dim in dated or str(dim).lower() == "time"]
     return modes[0] if len(modes) == 1 else None
-
-
-def on_complete_data(tensor: BlockedTensor, work: Callable[[], T], name: str) -> T:
-    """Do work that reads `tensor` and cannot handle gaps; again, if a read rescales it."""
-    if tensor.has_gaps:
-        raise ValueError(f"{name} needs complete data, but the tensor has missing entries.")
-
-    def refuse(gap: GapFound) -> None:
-        raise ValueError(f"{name} needs complete data. {gap}") from None
-
-    with serial_blas():
-        return tensor.attempt(work, refuse)

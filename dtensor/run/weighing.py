@@ -13,8 +13,8 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.formats.report import Report, Start
-from dtensor.formats.weights import Weighting
-from dtensor.kernels import cells
+from dtensor.formats.units import times_rows
+from dtensor.formats.weights import Weighting, absorbed
 from dtensor.kernels.forms import Form, Kruskal, Tucker
 from dtensor.kernels.products import Array, contract
 from dtensor.kernels.rows import solve_rows, times
@@ -45,10 +45,7 @@ class Weighing:
         return replace(self._weighting, rest=None).apply(tensor)
 
     def absorbed(self, tensor: BlockedTensor) -> BlockedTensor:
-        roots = list(self._roots.values())
-        if not roots:
-            return tensor
-        return tensor.mapped(cells.times, lambda box: tuple(cells.cut(r, box) for r in roots))
+        return absorbed(tensor, self._roots)
 
     def sharpened(self, tensor: BlockedTensor, state: State) -> State:
         """With the rows of very light slices solved for, if fills of the `tensor` blurred them.
@@ -74,7 +71,7 @@ class Weighing:
     def restored(self, form: Form, orthonormal: bool) -> Form:
         """A model of the data, from one of the `absorbed` data."""
         inverses = {m: np.divide(1, r, out=0 * r, where=r > 0) for m, r in self._roots.items()}
-        form = _times(form, inverses)
+        form = times_rows(form, inverses)
         if isinstance(form, Tucker) and orthonormal:
             core, factors = form.core, list(form.factors)
             for mode in (mode for mode in inverses if factors[mode] is not None):
@@ -91,7 +88,6 @@ class Weighing:
             norm=report.norm and report.norm * math.sqrt(peak),
             objective=report.objective and report.objective * peak,
             starts=tuple(Start(s.objective * peak, s.match) for s in report.starts),
-            projection=report.projection and not self._roots and peak == 1,
         )
 
 
@@ -105,28 +101,22 @@ def _scales_freely(problem: Any, roots: dict[int, Array]) -> bool:
     return not lost and penalties.scales_freely(roots)
 
 
-def _times(form: Any, rows: dict[int, Array]) -> Any:
-    head, factors = form[0], list(form.factors)
-    for mode, each in rows.items():
-        if factors[mode] is not None:
-            factors[mode] = factors[mode] * each.reshape(-1, 1)
-        elif head is not None:
-            head = head * each
-    return type(form)(head, factors)
-
-
 def _posed(problem: Any, roots: dict[int, Array], peak: float) -> Any:
     """The problem for the absorbed data, and for weights that have been divided by their `peak`."""
     if not roots and peak == 1:
         return problem
     if not isinstance(problem, CpProblem):
-        start = problem.init and _times(Tucker(problem.init_core, problem.init), roots)
-        core, factors = start or (None, None)
+        core, factors = problem.init_core, problem.init
+        if factors is not None:
+            scaled, factors = times_rows(
+                Tucker(np.ones(()) if core is None else core, factors), roots
+            )
+            core = None if core is None else scaled
         ridge = problem.ridge and problem.ridge / peak
         return replace(problem, init=factors, init_core=core, ridge=ridge)
     init, penalties = problem.init, problem.penalties.times(1 / peak)
     if init is not None:
-        sizes, factors = normalized(_times(init, roots).factors)
+        sizes, factors = normalized(list[Any](times_rows(init, roots).factors))
         init = Kruskal(init.weights * sizes, factors)
     fixed = {
         mode: normalized([f * roots[mode].reshape(-1, 1)]).factors[0] if mode in roots else f

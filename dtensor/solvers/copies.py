@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtensor.blocked import BlockedTensor, coverage
+from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Form, Tucker
 from dtensor.kernels.gaps import design_matrix
 from dtensor.kernels.products import Array, Factors, energy, fold, unfold
 from dtensor.kernels.rows import least_squares
 from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, widen
-from dtensor.objectives.losses import Loss
-from dtensor.solvers import residuals
-from dtensor.solvers.costs import Layout
-from dtensor.solvers.decisions import decide, noting
+from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Run, Solver, State, assess, iterate
 from dtensor.solvers.target import Target, coordinates, expanded, masked_energy, per_weight
 from dtensor.solvers.tucker.one_pass import OnePass
@@ -33,15 +30,12 @@ from dtensor.solvers.tucker.truncation import (
     dropped_energy,
     restarted,
     rotate,
-    stronger,
-    widths_of,
 )
 
 CLEAR = 0.01
 """Of the weakest direction within the ranks. What is fainter cannot turn it."""
-_PASSES = 3  # of compression; the fewest that find an event which the first sample missed
-TRUSTED = 0.05
-"""Of a residual. The errors of filling it make no component that is stronger."""
+PASSES = 3
+"""Of compression: the fewest that find an event which the first sample missed."""
 
 
 class Copy(NamedTuple):
@@ -82,7 +76,7 @@ def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> C
             w and r and (w if w == n else w - 2) for w, r, n in zip(widths, ranks, tensor.shape)
         ]
         solver = SubspaceIteration(tensor, wider, seed, spare=2, restart=False)
-    state = iterate(solver, solver.tol, _PASSES if tensor.ndim > 2 else solver.max_sweeps, run)
+    state = iterate(solver, solver.tol, PASSES if tensor.ndim > 2 else solver.max_sweeps, run)
     change = 0.0 if run.stop_reason == "converged" else math.inf
     copy = first_copy(tensor, replace(state, change=change))
     if not deep:
@@ -102,63 +96,6 @@ def first_copy(tensor: BlockedTensor, state: State) -> Copy:
     wide = state.carry["wide"]
     lost = state.error**2 * tensor.energy - dropped_energy(wide.core, state.form.core.shape)
     return Copy(Target.copy(tensor, wide, lost=max(lost, 0.0)), replace(state, carry={}))
-
-
-def rough_fill(
-    tensor: BlockedTensor,
-    layout: Layout,
-    seed: int,
-    base: Tucker | None = None,
-    loss: Loss | None = None,
-    bases: Factors | None = None,
-) -> Copy:
-    """`base`, or else the mean, plus a fit of its residual, in which gaps are zeros.
-
-    A start that took the gaps themselves for zeros would spend a component on the hole.
-    With `bases` for the residual, this takes one pass.
-    """
-    ranks, widths, mask, _ = layout
-    base = base or _level(tensor, ranks)
-    residual = residual_of(tensor, base, loss, mask)
-    if bases is not None:
-        rest = Target.copy(tensor, Tucker(residual.tensor.project(bases), bases))
-    else:
-        with noting(None):
-            rest = compress(residual.tensor, ranks, widths or ranks, seed).target
-    core, step = rest.tensor.source.array, residual.step
-    if step > 2 and not loss and mask is None and tensor.meter.allows(2):
-        # Few observations may lie anywhere.
-        seen = tensor.misfit(Tucker(core, rest.bases), data=0).measure_energy()
-        step = energy(core) / seen if seen else step
-    bases = [q if q is None else extended(q, f) for q, f in zip(rest.bases, base.factors)]
-    whole = coordinates(base, bases).dense()
-    whole = whole if mask is None else whole * mask
-    whole[tuple(map(slice, core.shape))] += step * core
-    before = residual.measured()[0]
-    lost = max(before - step * masked_energy(core, mask), 0.0)
-    target = Target.copy(tensor, Tucker(whole, bases), lost=lost, weight=1 / step, mask=mask)
-    model, distance = truncated(target, ranks)
-    error = math.sqrt(distance / (tensor.energy or 1))
-    return Copy(target, State(model, error, False, math.inf, objective=before))
-
-
-def residual_of(
-    tensor: BlockedTensor, model: Form, loss: Loss | None, mask: Array | None
-) -> residuals.Residual:
-    """With the step for a copy whose `mask` already allows for the density of each fibre."""
-    residual = residuals.of(tensor, model, loss)
-    if mask is None:
-        return residual
-    gaps = coverage.survey(tensor)
-    step = residual.step * tensor.count / tensor.size if loss else 1.0
-    return residual._replace(step=step / gaps.excess)
-
-
-def _level(tensor: BlockedTensor, ranks: Ranks) -> Tucker:
-    sizes = [n if r else 1 for r, n in zip(ranks, tensor.shape)]
-    level = coverage.survey(tensor).mean * math.sqrt(math.prod(sizes))
-    core = np.full([n // size for n, size in zip(tensor.shape, sizes)], level)
-    return Tucker(core, [np.full((n, 1), n**-0.5) if r else None for r, n in zip(ranks, sizes)])
 
 
 def truncated(
@@ -185,50 +122,6 @@ def truncated(
     model = corner(restarted(wide, ranks, tol, restarts, rng) if rng else wide, ranks)
     distance = masked_energy(values - model.dense() * (1 if mask is None else mask), mask)
     return expanded(model, target.bases), target.lost + target.weight * distance
-
-
-def fill(
-    tensor: BlockedTensor,
-    layout: Layout,
-    seed: int,
-    loss: Loss | None = None,
-    base: Tucker | None = None,
-    bases: Factors | None = None,
-) -> Copy:
-    """The first copy of data with gaps or outliers, which ever better Tucker models fill.
-
-    The errors of a fill look like components, and one that fitted them would hand them on for
-    ever. So only components that are far stronger than those errors make the next fill.
-    """
-    gaps = None if loss else coverage.survey(tensor)
-    seen = gaps.explained if gaps and layout.mask is not None else tensor.count / tensor.size
-    share = 1.0 if loss else 1 - seen
-    previous, copy = math.inf, rough_fill(tensor, layout, seed, base, loss, bases)
-    while True:
-        before = copy.tucker.objective or 0.0
-        least = min(30 * share, TRUSTED) * before / copy.target.weight
-        base = stronger(copy.tucker.form, least)
-        strong = widths_of(base.factors)
-        after = copy.target.distance(base, 0.0, exactly=True)
-        # Each fill must be far better than the last, as the copy promised and as it turned out.
-        worth = 1e-20 * tensor.energy < before < 0.8 * previous and after < 0.7 * before
-        if strong == list(layout.ranks) or not worth or not tensor.meter.allows(2 * _PASSES):
-            return copy
-        previous = before
-        if layout.mask is None or loss:
-            copy = rough_fill(tensor, layout, seed, base, loss)
-        else:  # with one mode compressed, the copy is wide enough to hold what the fill lacks
-            copy = refined(tensor, base, copy.target, layout)
-
-
-def refined(tensor: BlockedTensor, model: Tucker, last: Target, layout: Layout) -> Copy:
-    """From one pass, the corrected copy at a model of data with gaps, and the next model."""
-    bases = around(model, last, layout.widths or ())
-    residual = residual_of(tensor, model, None, layout.mask)
-    target, state = corrected(tensor, model, bases, residual, layout.mask)
-    better, distance = truncated(target, layout.ranks, tol=1e-4)
-    error = math.sqrt(max(distance, 0) / (tensor.energy or 1))
-    return Copy(target, State(better, error, False, math.inf, objective=state.objective))
 
 
 def _pattern(mask: Array, shape: Sequence[int], mode: int) -> Array:
@@ -264,13 +157,13 @@ def corrected(
     tensor: BlockedTensor,
     model: Form,
     bases: Factors,
-    residual: residuals.Residual | None = None,
+    step: float = 1.0,
     mask: Array | None = None,
 ) -> tuple[Target, State]:
     """From one pass, the corrected copy at a model that lies in `bases`, and the model's state.
 
-    The copy is the model plus a step of the `residual`, by default X − model, as far as that lies
-    in the bases or bears on the gradient. The state's objective is the model's loss.
+    The copy is the model plus a `step` of its residual, as far as that lies in the bases or bears
+    on the gradient. The state's objective is the model's distance.
     """
     modes, inner = compressed([q if q is None else 1 for q in bases]), coordinates(model, bases)
     own, rows, root = inner.dense(), [], np.sqrt(1.0 if mask is None else mask)
@@ -282,14 +175,14 @@ def corrected(
     against = [fold(each, own.shape, mode) for mode, each in zip(modes, rows)]
     if mask is not None:
         against = [per_weight(each, root) for each in against]
-    source, step = (tensor, 1.0) if residual is None else residual[:2]
+    source = tensor.misfit(model) if tensor.has_gaps else tensor
     *arms, core = source.views(bases, [*((mode,) for mode in modes), ()], [*against, None])
-    if residual is None:
+    if source is tensor:
         state = assess(tensor, model, float(np.vdot(own, 2.0 * core - own)))
         core, value = core - own, state.error**2 * tensor.energy
     else:
-        value, distance = residual.measured()
-        state = State(model, math.sqrt(distance / (tensor.energy or 1)))
+        value = source.energy
+        state = State(model, math.sqrt(value / (tensor.energy or 1)))
 
     wider = list(bases)
     for mode, arm in zip(modes, arms):

@@ -78,10 +78,11 @@ def widest(tensor: BlockedTensor, mask: Array, mode: int) -> int:
     )
 
 
-def is_fixed(tensor: BlockedTensor, mode: int) -> bool:
-    """Whether every slice along the mode of the gaps' pattern has the same gaps and weights."""
-    gaps = coverage.survey(tensor)
-    return gaps.explained > 1 - 1e-12 and all(mask.shape[mode] == 1 for mask in gaps.unobserved)
+def is_fixed(tensor: BlockedTensor) -> bool:
+    """Whether all slices along one mode are known to have the same gaps and weights."""
+    if (gaps := tensor.gaps) is None or gaps.pattern is None or gaps.explained < 1 - 1e-12:
+        return False
+    return all(np.less_equal(mask.shape, gaps.pattern.shape).all() for mask in gaps.unobserved)
 
 
 def without_mask(tensor: BlockedTensor, ranks: Ranks) -> Layout:
@@ -124,7 +125,8 @@ def land(tensor: BlockedTensor) -> Array | None:
 
 
 def is_thin(tensor: BlockedTensor, parameters: int) -> bool:
-    return tensor.has_gaps and tensor.count < _FEW * parameters
+    """A fixed mask leaves nothing to predict, so it never makes a tensor thin."""
+    return tensor.has_gaps and tensor.count < _FEW * parameters and not is_fixed(tensor)
 
 
 def fits(tensor: BlockedTensor, widths: Ranks) -> bool:

@@ -11,7 +11,7 @@ from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, fold, unfold
 from dtensor.kernels.rows import solve_rows, times
 from dtensor.kernels.subspaces import leading, orthonormal, widen
-from dtensor.solvers import copies, costs
+from dtensor.solvers import copies, costs, fills
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.costs import Layout
 from dtensor.solvers.decisions import decide, noting
@@ -35,15 +35,15 @@ def first_copy(tensor: BlockedTensor, layout: Layout, seed: int) -> Copy:
                 decide("A sample of slices, solved in memory, explains the others as well.")
                 return copy
             if copy.target.lost < (tensor.energy - tensor.count * tensor.gaps.mean**2) / 2:  # type: ignore[union-attr]
-                base = stronger(copy.tucker.form, copies.TRUSTED * copy.target.lost)
-    return copies.fill(tensor, layout, seed, base=base)
+                base = stronger(copy.tucker.form, fills.TRUSTED * copy.target.lost)
+    return fills.fill(tensor, layout, seed, base=base)
 
 
 def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: int) -> Copy:
     """Compressed in the one mode that the mask lacks."""
     (mode,), mask, widths = compressed(layout.ranks), np.asarray(layout.mask), layout.widths or ()
     bases: list[Array | None] = [None] * tensor.ndim
-    if costs.is_fixed(tensor, mode):
+    if costs.is_fixed(tensor):
         decide("The mask is fixed along a mode, so it commutes with compressing that mode.")
         tensor.known_energy = None  # after centring, it may lack digits
         bases[mode] = basis_from(tensor, glimpse.mixtures, mask, mode, widths[mode] or 0)
@@ -56,7 +56,7 @@ def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: i
         means = means if glimpse.mode == mode else means.take(glimpse.rows, glimpse.mode)
         hints = np.nan_to_num(glimpse.sample - means)
     bases[mode] = basis_from(tensor.misfit(base), hints, mask, mode, (widths[mode] or 0) - 1)
-    return copies.fill(tensor, layout, seed, base=base, bases=bases)
+    return fills.fill(tensor, layout, seed, base=base, bases=bases)
 
 
 def basis_from(tensor: BlockedTensor, hints: Array, mask: Array, mode: int, width: int) -> Array:
@@ -138,17 +138,17 @@ def _solved(sample: BlockedTensor, layout: Layout, seed: int) -> tuple[Tucker, f
 
     Also the variance of its residual, and whether that holds little but noise.
     """
-    copy, before = copies.fill(sample, layout, seed), math.inf
+    copy, before = fills.fill(sample, layout, seed), math.inf
     for _ in range(_ROUNDS):
         if (distance := copy.tucker.objective or 0.0) > before:
             break  # a component has grown too local for an even fill, so the last model stands
         model, variance, weight = copy.tucker.form, distance / sample.count, copy.target.weight
         noise = 4 * variance * parameters(model) / min(model.core.shape)
         gain = distance - copy.tucker.error**2 * sample.energy
-        model = stronger(model, max(noise, copies.TRUSTED * gain) / weight)
+        model = stronger(model, max(noise, fills.TRUSTED * gain) / weight)
         weakest, spare = copy.margins()
         clear = spare <= max(copies.CLEAR * weakest, noise / weight) and gain < distance / 5
         if (exact := distance < 1e-15 * sample.energy) or distance > 0.98 * before:
             break
-        copy, before = copies.refined(sample, model, copy.target, layout), distance
+        copy, before = fills.refined(sample, model, copy.target, layout), distance
     return model, variance, clear or exact

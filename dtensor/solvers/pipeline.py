@@ -13,8 +13,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels.products import energy
-from dtensor.objectives.losses import Loss
-from dtensor.solvers import copies, costs, glimpses, priors
+from dtensor.solvers import copies, costs, fills, glimpses, priors
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
@@ -52,7 +51,6 @@ class Pipeline(Solver):
     """Of the Tucker model that holds any model of this kind."""
     columns: int
     parameters: int
-    loss: Loss | None = None
     ridge: float | None = None
     starts: int | None = None
     tuning = Tuning()
@@ -160,8 +158,8 @@ class Pipeline(Solver):
         most, asked = max(steps.held, held(tensor.shape, wider, 9, 0)), steps.questions
         if not gaps and self.layout.corrected:  # by then the views of the compression are gone
             most, asked = most + start.held - start.peak(tensor), []
-        rounds = Outline(asked, most, 0, 1 + bool(self.loss), 10 if gaps else 2)
-        return rounds.after(start._replace(first=start.first + 6 * gaps))
+        rounds = Outline(asked, most, 0, 1, 3 if gaps else 2)
+        return rounds.after(start._replace(first=start.first + gaps))
 
     def step_outline(self) -> Outline:
         """Of steps on the data itself."""
@@ -179,7 +177,7 @@ class Pipeline(Solver):
 
     def trials(self, target: Target, copy: Copy | None, tuning: Tuning) -> list[Walk]:
         """The search on `target`, from `init` and from what the copy or a rough one suggests."""
-        given = None if self.is_thin and not self.loss else self.given()
+        given = None if self.is_thin else self.given()
         copy = copy or self.rough_copy(target.tensor)
         first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
         plain = first and not self.starts and target.mask is None
@@ -196,30 +194,23 @@ class Pipeline(Solver):
         widths = [rank and rank + 2 for rank in self.ranks]
         if not tensor.has_gaps or not costs.fits(tensor, widths):
             return None
-        return copies.rough_fill(tensor, costs.Layout(self.ranks, widths), self.seed)
+        return fills.rough(tensor, costs.Layout(self.ranks, widths), self.seed)
 
     def _start(self) -> State:
         tensor, data, tuning = self.tensor, Target.of(self.tensor), self.tuning
-        if self.is_thin and not self.loss:
+        if self.is_thin:
             return self._cross_validated()
         if (self.starts or 1) == 1 and (given := self.given()):
             decide("The fit starts from init.")
-            if self.loss:
-                unknown = Walk.start(stacked([given]))._replace(
-                    distance=np.array([tensor.measure_energy()])
-                )
-                return replace(self._state(unknown, None, tuning, math.inf), exact=False)
             (walk,) = descend(self.step(data, Tuning()), Walk.start(stacked([given])), 0, 1)
             if tuning.shrinkage:
                 tuning = tuning._replace(limit=float(walk.distance[0]) * _CONTENDING)
             return self._state(walk, None, tuning, math.inf)
         ranks, widths, mask, _ = self.layout
-        if widths is None and not self.loss:
+        if widths is None:
             decide("No compressed copy would pay, or fit, so the starts run on the data.")
             return self._best(self.trials(data, None, tuning), None)
-        if self.loss:
-            copy = copies.fill(tensor, self.layout, self.seed, self.loss)
-        elif tensor.has_gaps or widths is None:
+        if tensor.has_gaps:
             copy = glimpses.first_copy(tensor, self.layout, self.seed)
         else:
             copy = copies.compress(tensor, ranks, widths, self.seed)
@@ -227,7 +218,7 @@ class Pipeline(Solver):
         decide(f"The starts run on a compressed copy of shape {copy.target.tensor.shape}{kept}.")
         walks = self.trials(copy.target, copy, tuning)
         filled = tensor.has_gaps and coverage.survey(tensor).densities[1] < 1 - copies.CLEAR
-        if filled and tensor.is_free and len(walks) > 1 and not self.loss:
+        if filled and tensor.is_free and len(walks) > 1:
             decide("The copy's fills may have misled the starts, so more run on the data.")
             first = [walks[i].model for i in self._contenders(walks)]
             return self._best(self.search(data, first, tuning), None)
@@ -250,8 +241,8 @@ class Pipeline(Solver):
     def _best(self, walks: list[Walk], copy: Copy | None) -> State:
         """The best start, once those that may be have converged."""
         tensor, tuning, best, searched = self.tensor, self.tuning, best_of(walks), copy
-        change = math.inf if copy is None or self.loss else self._beyond(copy, best)
-        if change > self.tol and tensor.is_free and not self.loss:
+        change = math.inf if copy is None else self._beyond(copy, best)
+        if change > self.tol and tensor.is_free:
             copy = None  # what it leaves out may decide between minima, and the data cost no read
         target = Target.of(tensor) if copy is None else copy.target
         close = self._contenders(walks)
@@ -266,7 +257,7 @@ class Pipeline(Solver):
             for walk in walks
         ]
         best, tuning = self.tuned(target, best, tuning)
-        if copy is None and not self.loss:
+        if copy is None:
             change = best.change[0] * self.rigour if tuning == self.tuning else math.inf
         state = replace(
             self._state(best, copy and target, tuning, change, stay=not copy), starts=starts
@@ -328,7 +319,7 @@ class Pipeline(Solver):
         """
         tensor, model, distance = self.tensor, walk.model, float(walk.distance[0])
         carry: dict[str, Any] = {"tuning": tuning}
-        if self.loss or (self.layout.corrected and not stay):
+        if self.layout.corrected and not stay:
             bases = copies.around(model, copy, self.layout.widths or [None] * tensor.ndim)
             carry |= {"next": model, "bases": bases, "step": 1.0}
         else:
@@ -380,18 +371,15 @@ class Pipeline(Solver):
         tensor, carry, (_, widths, mask, _) = self.tensor, old.carry, self.layout
         model, tuning, step = carry["next"], carry["tuning"], carry["step"]
         decide("Each further pass corrects the copy, and the fit converges on that.")
-        residual = None
-        if self.loss or tensor.has_gaps:
-            residual = copies.residual_of(tensor, model, self.loss, mask)
-        damped = residual and residual._replace(step=step * residual.step)
-        copy, state = copies.corrected(tensor, model, carry["bases"], damped, mask)
+        whole = fills.step(tensor, mask) if tensor.has_gaps else 1.0
+        copy, state = copies.corrected(tensor, model, carry["bases"], step * whole, mask)
         value, error = state.objective or 0.0, state.error
         objective = self._objective(model, value, tuning)
         if objective > carry.get("objective", math.inf) * (1 + _TRIAL) + copy.doubt(math.inf) * 10:
-            return self._overshot(old, residual.step if residual else 1.0)
+            return self._overshot(old, whole)
         mode = None if mask is None else compressed(self.layout.ranks)[0]
-        plain = objective == value and step == 1 and not self.loss
-        if mode is not None and plain and self.is_free(mode) and costs.is_fixed(tensor, mode):
+        plain = objective == value and step == 1
+        if mode is not None and plain and self.is_free(mode) and costs.is_fixed(tensor):
             better, gain = copies.refitted(copy, model, mode)  # the pass has measured this too
             if 0 < gain < value / 2:
                 model, objective = self.standard(better), (value := value - gain)
@@ -417,7 +405,7 @@ class Pipeline(Solver):
             model, error, state.exact, change, ahead, _record(tuning), value + self.cost(model)
         )
         slow = change < 10 * self.tol or 2 * moved[0] > carry.get("moved", [math.inf])[0]
-        if slow and tensor.has_gaps and not self.loss and self._is_uneven():
+        if slow and tensor.has_gaps and self._is_uneven():
             return self._towards_data(state, after.model)
         return state
 
@@ -427,7 +415,7 @@ class Pipeline(Solver):
     def _overshot(self, old: State, step: float) -> State:
         """The copy promised what the data did not keep: take shorter steps, or none on a copy."""
         carry = old.carry
-        if carry["step"] * step < 1.5 and not self.loss:
+        if carry["step"] * step < 1.5:
             return self._towards_data(old, old.form)
         back = {"next": old.form, "bases": carry["last_bases"], "step": carry["step"] / 2}
         return replace(old, change=math.inf, carry={**carry, **back, "objective": math.inf})

@@ -37,7 +37,7 @@ class DefaultCp(Pipeline):
         super().__init__(tensor, problem.seed)
         self.problem, self.columns, self.starts = problem, problem.rank, problem.starts
         self.penalties = problem.penalties.in_units(tensor.scale, tensor.ndim)
-        self.ridge, self.loss = self.penalties.ridge, problem.loss
+        self.ridge = self.penalties.ridge
         self.tuning = Tuning(shrinkage=self.penalties.shrinkage)
         self.ranks = [min(problem.rank, n) for n in tensor.shape]
         self.parameters = problem.rank * (sum(tensor.shape) - tensor.ndim + 1)

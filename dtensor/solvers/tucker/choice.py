@@ -21,9 +21,10 @@ _FREE_TOL = 1e-5  # the factors still turn where the error is flat
 
 def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
     ranks, max_error, init, seed = problem.ranks, problem.max_error, problem.init, problem.seed
-    if tensor.has_gaps and max_error is not None:
+    gappy = tensor.has_gaps and not _zeros_will_do(tensor, problem)
+    if gappy and max_error is not None:
         return GappyBounded(tensor, problem)
-    if tensor.has_gaps or problem.nonnegative or problem.loss:
+    if gappy or problem.nonnegative:
         return DefaultTucker(tensor, problem)
     if max_error is None and init is None and not tensor.meter.allows(2):
         decide("Fewer than two passes are allowed, so the model comes from one-pass sketches.")
@@ -50,6 +51,17 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         solver.tol = iteration.tol
         return solver
     return iteration
+
+
+def _zeros_will_do(tensor: BlockedTensor, problem: TuckerProblem) -> bool:
+    """Whether the gaps are whole fibres along the only mode that is compressed."""
+    mode, *others = compressed(problem.ranks)
+    pattern = None if tensor.gaps is None else tensor.gaps.pattern
+    if others or pattern is None or pattern.shape[mode] > 1 or tensor.is_weighted or problem.ridge:
+        return False
+    if exact := costs.is_fixed(tensor):
+        decide("The gaps are whole fibres along the one compressed mode, so zeros can fill them.")
+    return exact
 
 
 def _gram_cost(tensor: BlockedTensor, mode: int) -> float:

@@ -1,4 +1,4 @@
-"""The default Tucker where compression alone is not the answer: gaps, constraints, other losses."""
+"""The default Tucker where compression alone is not the answer: gaps and constraints."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from dtensor.kernels.products import Array
 from dtensor.kernels.subspaces import random_basis
 from dtensor.objectives.constraints import NonNegative
 from dtensor.objectives.penalties import Penalties
-from dtensor.solvers import copies, costs
+from dtensor.solvers import copies, costs, fills
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.cp.default import DefaultCp
 from dtensor.solvers.decisions import noting
@@ -86,7 +86,7 @@ class DefaultTucker(Pipeline):
 
     def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
         super().__init__(tensor, problem.seed)
-        self.problem, self.ranks, self.loss = problem, problem.ranks, problem.loss
+        self.problem, self.ranks = problem, problem.ranks
         self.ridge = problem.ridge and problem.ridge * tensor.scale**2
         self.columns = max(rank or 0 for rank in self.ranks)
         if self.ridge and tensor.has_gaps:  # it acts on the rows' own equations, which no copy has
@@ -144,7 +144,7 @@ class DefaultTucker(Pipeline):
         """Every start comes from one, whatever it costs."""
         widths = [rank and rank + 2 for rank in self.ranks]
         if tensor.has_gaps:
-            return copies.rough_fill(tensor, costs.Layout(self.ranks, widths), self.seed)
+            return fills.rough(tensor, costs.Layout(self.ranks, widths), self.seed)
         return copies.compress(tensor, self.ranks, widths, self.seed)
 
     def first(self, copy: Copy) -> list[Tucker]:

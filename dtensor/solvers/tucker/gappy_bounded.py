@@ -8,7 +8,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor, as_blocked, coverage
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import unfold
-from dtensor.solvers import copies, costs, glimpses, residuals
+from dtensor.solvers import copies, costs, fills, glimpses
 from dtensor.solvers.costs import Layout
 from dtensor.solvers.decisions import decide, noting
 from dtensor.solvers.descent import Walk, stacked
@@ -78,7 +78,7 @@ class GappyBounded(Solver):
         if glimpse is None or layout is None or not tensor.meter.allows(2):
             return None
         (mode,), mask = compressed(layout.ranks), np.asarray(layout.mask)
-        if not costs.is_fixed(tensor, mode):
+        if not costs.is_fixed(tensor):
             return None
         copy = glimpses.masked_copy(tensor, glimpse, layout, self.seed)
         width, widest = copy.target.tensor.shape[mode], costs.widest(tensor, mask, mode)
@@ -106,7 +106,7 @@ class GappyBounded(Solver):
         if given := DefaultTucker(self.tensor, self.problem).given():
             return given
         ranks = [rank and min(rank, 3) for rank in self.problem.ranks]
-        return copies.rough_fill(self.tensor, self._layout(ranks), self.seed).tucker.form
+        return fills.rough(self.tensor, self._layout(ranks), self.seed).tucker.form
 
     def _layout(self, ranks: Ranks) -> Layout:
         return Layout(ranks, capped([rank and rank + 2 for rank in ranks], self.tensor.shape))
@@ -119,9 +119,7 @@ class GappyBounded(Solver):
             walk = solver.step(Target.of(tensor), Tuning())(Walk.start(stacked([model])))
             return State(walk.model, math.sqrt(walk.distance[0] / tensor.energy)), walk.model
         bases = copies.around(model, None, ranks)
-        residual = residuals.of(tensor, model, None)
-        residual = residual._replace(step=step * residual.step)
-        copy, state = copies.corrected(tensor, model, bases, residual)
+        copy, state = copies.corrected(tensor, model, bases, step * fills.step(tensor))
         return state, copies.truncated(copy, ranks, model, tol=_SLOW / 3)[0]
 
     def _larger(self, state: State) -> Tucker:
@@ -135,7 +133,7 @@ class GappyBounded(Solver):
         elif not tensor.budget.allows(8 * max(working, grams)):
             kind, cause = MemoryError, "does not fit in memory"  # type: ignore[assignment]
         else:
-            copy = copies.rough_fill(tensor, self._layout(added), self.seed, state.form)
+            copy = fills.rough(tensor, self._layout(added), self.seed, state.form)
             return copies.truncated(
                 copy.target, capped(larger, copy.target.tensor.shape), tol=_SLOW
             )[0]
