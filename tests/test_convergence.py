@@ -134,10 +134,7 @@ def test_a_light_penalty_keeps_components_from_cancelling():
 @pytest.mark.parametrize("shape", [(40, 30, 20), (90, 70, 60)])
 @pytest.mark.parametrize("hole", [np.s_[20, 15, 10], np.s_[3, 5:15, 2:12], np.s_[5:9, :6, :6]])
 @pytest.mark.parametrize("rank", [4, 5])
-def test_a_hole_in_a_field_with_a_mean_is_filled_near_the_truth(call, shape, hole, rank, request):
-    if (call, shape[0], hole[0], rank) == (dt.tucker, 90, 3, 5):
-        reason = "A spare direction keeps the first fill's error in the hole: 1.2 off."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_hole_in_a_field_with_a_mean_is_filled_near_the_truth(call, shape, hole, rank):
     truth = field(shape)
     x = noisy(truth, 0.1)
     x[hole] = np.nan

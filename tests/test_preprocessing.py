@@ -44,7 +44,7 @@ def sample(gaps=0.0, seed=0, shape=SHAPE):
 def test_prepare_matches_the_definition_in_few_passes(center, scale, gaps):
     x = sample(gaps)
     source = Counted(x, random_chunks(SHAPE, np.random.default_rng(len(center + scale))))
-    tensor, _, _ = prepare(as_blocked(source.dask), center, scale)
+    tensor, *_ = prepare(as_blocked(source.dask), center, scale)
     assert source.passes == tensor.meter.passes == 1 + bool(set(center) & set(scale))
     assert tensor.has_gaps == bool(gaps)
     assert_allclose(values(tensor), np.nan_to_num(naive(x, center, scale)), atol=1e-12)
@@ -52,14 +52,14 @@ def test_prepare_matches_the_definition_in_few_passes(center, scale, gaps):
 
 @pytest.mark.parametrize("unit", [1e-200, 1e200])
 def test_units_do_not_matter(unit):
-    tensor, _, _ = prepare(as_blocked(sample(0.1) * unit), (0,), (1,))
+    tensor, *_ = prepare(as_blocked(sample(0.1) * unit), (0,), (1,))
     assert_allclose(values(tensor), np.nan_to_num(naive(sample(0.1), (0,), (1,))), atol=1e-12)
 
 
 @pytest.mark.parametrize(("dtype", "mean"), [("f4", 1e6), ("f8", 1e10)])
 def test_a_large_mean_costs_no_accuracy(dtype, mean):
     x = (sample() + mean).astype(dtype)
-    tensor, _, _ = prepare(as_blocked(x), (0,), (1,))
+    tensor, *_ = prepare(as_blocked(x), (0,), (1,))
     assert tensor.dtype == dtype
     assert_allclose(values(tensor), naive(x.astype("f8") - mean, (0,), (1,)), atol=1e-5)
 
@@ -67,7 +67,7 @@ def test_a_large_mean_costs_no_accuracy(dtype, mean):
 def test_a_constant_slice_is_restored_by_any_factors():
     x = sample(shape=(3000, 4, 3))
     x[:, 2] = 0.1
-    tensor, units, _ = prepare(as_blocked(x), (0,), (1,))
+    tensor, units, *_ = prepare(as_blocked(x), (0,), (1,))
     assert not values(tensor)[:, 2].any()
     model = dt.CPModel([1.0], [np.ones((n, 1)) for n in x.shape], preprocessing=units)
     assert_array_equal(model[:, 2], x[:, 2])
@@ -77,9 +77,9 @@ def test_sparse_tensors_are_scaled_and_only_observed_ones_centred():
     sparse = pytest.importorskip("sparse")
     x = sample(0.5)
     zeros, gaps = sparse.COO(np.nan_to_num(x)), sparse.COO.from_numpy(x, fill_value=np.nan)
-    scaled, _, _ = prepare(as_blocked(zeros), (), (1,))
+    scaled, *_ = prepare(as_blocked(zeros), (), (1,))
     assert_allclose(values(scaled), naive(np.nan_to_num(x), (), (1,)))
-    centred, _, _ = prepare(as_blocked(gaps), (0, 2), (1,))
+    centred, *_ = prepare(as_blocked(gaps), (0, 2), (1,))
     assert_allclose(values(centred), np.nan_to_num(naive(x, (0, 2), (1,))))
     with pytest.raises(ValueError, match="would make this sparse tensor dense"):
         prepare(as_blocked(zeros), (0,), ())
@@ -140,7 +140,7 @@ def dressed(request):
         "tucker": Tucker(rng.normal(size=(2, 2, 2)), factors),
         "uncompressed": Tucker(rng.normal(size=(2, 7, 2)), [factors[0], None, factors[2]]),
     }[request.param]
-    _, units, _ = prepare(as_blocked(sample()), (0,), (1,))
+    _, units, *_ = prepare(as_blocked(sample()), (0,), (1,))
     masks = rng.random((1, 7, 6)) < 0.2, (np.arange(9) == 4).reshape(9, 1, 1)
     context = {"preprocessing": units, "unobserved": masks, "nonnegative": (2,)}
     model = from_form(

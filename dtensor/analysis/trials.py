@@ -12,7 +12,7 @@ from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.kernels.products import Array, unfold
 from dtensor.kernels.reading import GapFound
 from dtensor.kernels.sparse import Entries
-from dtensor.solvers import copies, costs
+from dtensor.solvers import copies, costs, fills
 from dtensor.solvers.cp.default import DefaultCp
 from dtensor.solvers.driver import State
 from dtensor.solvers.pipeline import Tuning
@@ -50,7 +50,7 @@ def _filled(training: BlockedTensor, largest: CpProblem) -> copies.Copy | None:
     """The default fit's copy, to which held-out entries are just more gaps."""
     coverage.survey(training)
     layout = DefaultCp(training, largest).layout
-    return copies.fill(training, layout, largest.seed) if layout.widths else None
+    return fills.fill(training, layout, largest.seed) if layout.widths else None
 
 
 def _compress(

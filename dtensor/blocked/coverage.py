@@ -119,7 +119,7 @@ def _unobserved(
     Empty fibres along any other mode are clouds that happen to span one, and get filled. So are
     those that chance explains, and those that are fewer than the nearly empty ones.
     """
-    masks, regions = [each == 0 for each in slices if not each.all()], {}
+    masks, regions = [each == 0 for each in slices if not each.all()], []
     time = tensor.time if tensor.time is not None and tensor.shape[tensor.time] > 1 else None
     for mode, each in fibres.items():
         if each.all() or time not in (None, mode):
@@ -129,9 +129,12 @@ def _unobserved(
         found, rest = np.count_nonzero(empty), each[each > 0]
         rare = np.count_nonzero(rest < np.median(rest) / 4)
         rare *= mode != time and not tensor.is_weighted
-        if found > rare and pdtrc(found - 1, np.sum(gaps ** lengths[lengths > 0])) < _CHANCE:
-            regions[mode] = found * tensor.shape[mode], empty
-    return [*masks, max(regions.values(), key=lambda r: r[0])[1]] if regions else masks
+        expected = np.sum(gaps ** lengths[lengths > 0])
+        if found > rare and pdtrc(found - 1, expected) < _CHANCE:
+            regions.append(((found - expected) * tensor.shape[mode], empty))
+    # The longest mode comes first. Land found along it needs no explaining along depth.
+    most = max((entries for entries, _ in regions), default=0)
+    return masks + [empty for entries, empty in regions if entries > most / 2][:1]
 
 
 def _pattern(

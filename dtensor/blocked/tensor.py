@@ -121,7 +121,7 @@ class BlockedTensor(Reader):
             self.most_strays = 0
 
     def ask(
-        self, question: Question, boxes: list[Box] | None = None, share: float | None = None
+        self, question: Question, boxes: Sequence[Box] | None = None, share: float | None = None
     ) -> list[Array]:
         answer = super().ask(question, boxes, share)
         if self.most_strays and share is None:

@@ -62,9 +62,7 @@ def masked(tensor: BlockedTensor, ranks: Ranks) -> Layout | None:
     width = min(3 * rank + 2, widest(tensor, mask, mode))
     if width < rank + 2:
         if (needed := 8 * (rank + 2) * mask.size) > tensor.copy_room:
-            decide(
-                f"A copy that keeps the mask would save passes, but its {needed:,} bytes do not fit."
-            )
+            decide(f"A copy with the mask would save passes, but {needed:,} bytes do not fit.")
         return None
     ranks, widths = ([n if m == mode else None for m in range(tensor.ndim)] for n in (rank, width))
     return Layout(ranks, widths, mask, not tensor.is_free)
