@@ -29,7 +29,8 @@ def test_plain_arrays_are_stacked_in_the_order_of_their_numbers():
     assert_array_equal(dt.open("slice*.npy"), X)
     assert_array_equal(dt.open(["slice3.npy", "slice1.npy"]), X[[3, 1]])
     assert_array_equal(dt.open("slice*.npy", along=1), np.hstack(X))
-    assert dt.tucker("slice*.npy", 2).error == pytest.approx(dt.tucker(X, 2).error, rel=1e-3)
+    model = dt.tucker("slice*.npy", 2)
+    assert model.score([f"slice{n}.npy" for n in range(12)]) == pytest.approx(model.score(X))
 
 
 def test_a_name_that_exists_is_no_glob():

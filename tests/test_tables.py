@@ -37,6 +37,7 @@ def read(text, encoding="utf-8", **options):
         (TABLE.replace("\n", ",\n\n,,,\n"), {}),
         (TABLE.replace(",", ";").replace(".", ","), {"decimal": ","}),
         (TABLE.replace("NA", '"NA"'), {}),
+        (TABLE.replace("who", "WHO").replace("ë", "e\u0308"), {}),
     ],
 )
 def test_the_usual_ways_to_save_a_table_read_alike(text, options):
@@ -77,6 +78,15 @@ def test_labels_keep_their_meaning(labels, expected):
 )
 def test_what_could_be_misread_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(TABLE + "zoë.,9,1", "'Zoë' and 'zoë.'"), ("who,day,n\na,01/02/2024,1", "sorted as text")],
+)
+def test_doubtful_labels_get_a_warning(text, message):
+    with pytest.warns(UserWarning, match=message):
         read(text)
 
 

@@ -14,10 +14,16 @@ from numpy.typing import NDArray as Array
 
 import dtensor as dt
 from benchmarks.compression import peers
-from benchmarks.compression.cases import BOUNDS, CASES, TUNED_ON, errors, spread
+from benchmarks.compression.cases import BOUNDS, CASES, SMALL, TUNED_ON, errors, spread
+from dtensor.compression import masks
+from dtensor.compression.wire import Writer
 
 Rows = dict[str, dict[str, float]]
-_SUMMED = ("bytes", "chunks", "encode", "decode")
+_COLUMNS = ("files", "with gaps", "chunks", "encode", "decode")
+_LEGEND = """Sizes are kB on disk. Ratios are the smaller peer over dtensor, and speeds over SPERR's.
+files: the peer does not store where the gaps are. with gaps: it does, at dtensor's price.
+chunks: the same, without either side's metadata."""
+_SUMMED = ("bytes", "chunks", "gaps", "encode", "decode")
 
 
 def ours(x: Array, kind: str, bound: float) -> dict[str, float]:
@@ -31,7 +37,10 @@ def ours(x: Array, kind: str, bound: float) -> dict[str, float]:
     if errors(x, back)[kind] > bound or not np.array_equal(np.isnan(x), np.isnan(back)):
         raise AssertionError(f"{kind}={bound} does not hold")
     chunks = sum(size for file, size in sizes.items() if file.name != "zarr.json")
-    return {"bytes": sum(sizes.values()), "chunks": chunks} | seconds
+    gaps = Writer()
+    if np.isnan(x).any():
+        masks.write(gaps, np.isnan(x))
+    return {"bytes": sum(sizes.values()), "chunks": chunks, "gaps": len(gaps)} | seconds
 
 
 def measure(case: str, arrays: list[Array], libraries: list[str], rows: Rows, path: Path) -> None:
@@ -45,33 +54,42 @@ def measure(case: str, arrays: list[Array], libraries: list[str], rows: Rows, pa
                     continue
                 for n, x in enumerate(arrays):
                     if library == "dtensor":
+                        if n == 0:  # Numba loads its code at the first call
+                            ours(x[:128, :128, :128], kind, share * spread(x))
                         row = ours(x, kind, share * spread(x))
                     else:
                         filled = filled or [peers.smoothly_filled(each) for each in arrays]
                         row = peers.measure(library, x, filled[n], kind, share * spread(x))
-                    total.update({name: row[name] for name in _SUMMED})
+                    total.update({name: row.get(name, 0) for name in _SUMMED})
                 rows[key] = dict(total)
                 path.write_text(json.dumps(rows, indent=1))
 
 
 def report(rows: Rows, cases: list[str]) -> None:
+    print(_LEGEND)
     for kind, levels in BOUNDS.items():
-        print(f"\n{kind}: kB; the smaller peer over ours, by files and by chunks; speed over SPERR")
-        gains = {}
+        print(f"\n{kind:25}", *(f"{name:>9}" for name in ("dtensor", *peers.PEERS, *_COLUMNS)))
+        ratios = {}
         for case, level in ((case, level) for case in cases for level in levels):
             own, *others = (rows[f"{case} {kind} {level} {n}"] for n in ("dtensor", *peers.PEERS))
-            gain = [min(row[name] for row in others) / own[name] for name in ("bytes", "chunks")]
-            speed = [others[0][name] / own[name] for name in ("encode", "decode")]
-            gains[case, level] = gain
-            sizes = "".join(f"{row['bytes'] / 1000:10.1f}" for row in (own, *others))
-            print(f"{case:18}{level:7}{sizes}", *(f"{ratio:6.2f}" for ratio in gain + speed))
-        held_out = [case for case in cases if case not in TUNED_ON]
-        for title, group in ("all", cases), ("held out", held_out):
-            columns = zip(*(gain for (case, _), gain in gains.items() if case in group))
-            for name, column in zip(("files", "chunks"), columns):
-                print(
-                    f"{title}, {name}: mean {geometric_mean(column):.2f}, least {min(column):.2f}"
-                )
+            files, chunks = (min(row[name] for row in others) for name in ("bytes", "chunks"))
+            ratios[case, level] = [
+                files / own["bytes"],
+                (files + own["gaps"]) / own["bytes"],
+                (chunks + own["gaps"]) / own["chunks"],
+                *(others[0][name] / own[name] for name in ("encode", "decode")),
+            ]
+            sizes = (f"{row['bytes'] / 1000:9.1f}" for row in (own, *others))
+            print(f"{case:18}{level:7}", *sizes, *(f"{r:9.2f}" for r in ratios[case, level]))
+        groups = {
+            "all": cases,
+            "held out": [case for case in cases if case not in TUNED_ON],
+            "over a million entries": [case for case in cases if case not in SMALL],
+        }
+        for title, group in groups.items():
+            columns = list(zip(*(row for (case, _), row in ratios.items() if case in group)))
+            for name, summary in ("geometric mean", geometric_mean), ("least", min):
+                print(f"{title + ', ' + name:55}", *(f"{summary(c):9.2f}" for c in columns))
 
 
 def main() -> None:
@@ -83,10 +101,6 @@ def main() -> None:
     parser.add_argument("--run", nargs="*", choices=libraries, default=libraries)
     options = parser.parse_args()
     rows = json.loads(options.rows.read_text()) if options.rows.exists() else {}
-    if "dtensor" in options.run:  # Numba loads its code at the first call
-        noise = np.random.default_rng(0).normal(size=(40, 40, 40)).cumsum(0)
-        for bound in 1e-4, 1.0:
-            ours(np.where(noise > 9, np.nan, noise), "max_abs_error", bound)
     for case in options.cases if options.run else ():
         measure(case, CASES[case](options.data), options.run, rows, options.rows)
     if any(key.endswith("dtensor") for key in rows):

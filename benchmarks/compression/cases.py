@@ -13,6 +13,7 @@ BOUNDS = {
     "rmse": {"loose": 0.1, "middle": 0.02, "tight": 0.004},
     "max_abs_error": {"loose": 0.3, "middle": 0.06, "tight": 0.012},
 }
+SMALL = ("amino", "heat-budget")
 TUNED_ON = ("pines", "sst", "mri", "video")
 
 

@@ -139,8 +139,9 @@ def _write(
     surveys = {}
     for name, bound in wanted.items():
         alone = layouts[name].chunk == sources[name].shape
-        if bound.size and (bound.kind == "max_error" or (bound.kind == "rmse" and not alone)):
-            survey = partial(tasks.survey, fills=fills[name], alone=alone)
+        relative = bound.kind == "max_error"
+        if bound.size and (relative or (bound.kind == "rmse" and not alone)):
+            survey = partial(tasks.survey, fills=fills[name], relative=relative, alone=alone)
             surveys[name] = Pass(sources[name], layouts[name], survey)
     found = passes.run(list(surveys.values()), "survey", advance) if surveys else []
     shares = {name: bounds.share_out(wanted[name], each) for name, each in zip(surveys, found)}

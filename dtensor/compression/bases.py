@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from dtensor.compression import contexts, wavelet
-from dtensor.compression.jit import jit
 from dtensor.compression.wire import Damaged, Reader, Writer
-from dtensor.kernels.products import Array, contract
+from dtensor.kernels.compiled import jit
+from dtensor.kernels.products import Array, around, contract
 
 LONGEST = 512  # a longer mode has no matrix
 MOST_RANK = 256
@@ -81,7 +81,7 @@ def analyse(x: Array, bases: Sequence[Basis]) -> Array:
 
 def analyse_mode(x: Array, basis: Basis, mode: int) -> Array:
     if basis.is_matrix:
-        return contract(x, basis.analysis.astype(x.dtype), mode)
+        return _product(x, basis.analysis, mode)
     return wavelet.split(x, [mode] if basis.kind == Kind.WAVELET else [])
 
 
@@ -90,10 +90,32 @@ def synthesise(core: Array, bases: Sequence[Basis]) -> Array:
     x = wavelet.merge(core, _joint(bases))
     for mode in sorted(range(x.ndim), key=lambda m: bases[m].size / core.shape[m]):
         if bases[mode].is_matrix:
-            x = contract(x, bases[mode].synthesis(x.shape[mode]).astype(x.dtype), mode)
+            x = _product(x, bases[mode].synthesis(x.shape[mode]), mode)
         elif bases[mode].kind == Kind.WAVELET:
             x = wavelet.merge(x, [mode])
     return x
+
+
+def _product(x: Array, matrix: Array, mode: int) -> Array:
+    matrix, folded = matrix.astype(x.dtype), around(np.ascontiguousarray(x), mode)
+    if folded.shape[2] < 64 or 10 * np.count_nonzero(matrix) > matrix.size:
+        return contract(x, matrix, mode)
+    out = np.empty((*x.shape[:mode], matrix.shape[1], *x.shape[mode + 1 :]), x.dtype)
+    _sparse_product(folded, matrix, around(out, mode))
+    return out
+
+
+@jit
+def _sparse_product(x: Array, matrix: Array, out: Array) -> None:
+    for b in range(len(x)):
+        for new in range(matrix.shape[1]):
+            for k in range(x.shape[2]):
+                out[b, new, k] = 0
+            for old in range(len(matrix)):
+                weight = matrix[old, new]
+                if weight != 0:
+                    for k in range(x.shape[2]):
+                        out[b, new, k] += weight * x[b, old, k]
 
 
 def _joint(bases: Sequence[Basis]) -> list[int]:
@@ -112,7 +134,6 @@ def learnt(kind: Kind, columns: Array, precisions: Array) -> Basis:
     return Basis(size, kind, directions)
 
 
-@jit
 def _reflect(turn: Array, first: int, direction: Array) -> None:
     """Make row `first` this combination of the rows from there on, and keep all orthonormal.
 
@@ -120,26 +141,20 @@ def _reflect(turn: Array, first: int, direction: Array) -> None:
     """
     rest = turn[first:]
     v = direction[: len(rest)].astype(np.float64)
-    pivot = np.argmax(np.abs(v))
-    if v[pivot] == 0:
-        return
-    v /= np.sqrt((v * v).sum())
-    v[pivot] += np.sign(v[pivot])
-    used, image = np.flatnonzero(v), np.zeros(turn.shape[1])
-    for row in used:
-        weight, source = v[row] / abs(v[pivot]), rest[row]
-        for k in range(len(image)):
-            image[k] += weight * source[k]
-    for row in used:
-        weight, source = v[row], rest[row]
-        for k in range(len(image)):
-            source[k] -= weight * image[k]
-    for k in range(len(image)):
-        image[k] = rest[pivot, k]
-    for to in range(pivot, -1, -1):
-        target, source = rest[to], rest[to - 1] if to else image
-        for k in range(len(image)):
-            target[k] = source[k]
+    pivot = int(np.argmax(np.abs(v)))
+    if v[pivot]:
+        v /= math.sqrt(v @ v)
+        v[pivot] += math.copysign(1, v[pivot])
+        _subtract_outer(rest, v, v @ rest / abs(v[pivot]))
+        rest[0], rest[1 : pivot + 1] = rest[pivot].copy(), rest[:pivot].copy()
+
+
+@jit
+def _subtract_outer(matrix: Array, left: Array, right: Array) -> None:
+    for row in range(len(left)):
+        if left[row]:
+            for k in range(len(right)):
+                matrix[row, k] -= left[row] * right[k]
 
 
 @lru_cache(maxsize=16)

@@ -12,13 +12,12 @@ import numpy as np
 
 from dtensor.compression import bases, wavelet
 from dtensor.compression.bases import LONGEST, MOST_RANK, Basis, Kind
-from dtensor.compression.jit import jit
 from dtensor.compression.spectrum import Spectrum, bits
 from dtensor.kernels.products import Array, around
 
+LARGE = 2**19  # entries, from which time matters more than the last bytes
 _JUDGED = 2**15  # entries, in the fibres that bases are compared on
 _LEARNT_FROM = 2**19  # and in those that a factor is learnt from
-_HOPELESS = 1.1  # times the present cost; such a mode is not judged again
 _FACTOR_BITS = 250  # of a learnt factor's header
 _PRECISION = 0.25  # of a learnt column, over its share of the core in steps
 
@@ -41,7 +40,7 @@ def choose(x: Array, step_of: Callable[[Spectrum], float]) -> tuple[list[Basis],
         for mode in list(hopeful):
             rest = wavelet.split(x, [m for m in joint if m != mode])
             offer = _best_offer(rest, mode, step)
-            if offer.cost > _HOPELESS * cost:
+            if offer.cost > cost * (0.97 if x.size > LARGE else 1.1):  # it is not judged again
                 hopeful.remove(mode)
             elif best is None or offer.cost < best[0].cost:
                 best = offer, mode, rest
@@ -62,7 +61,7 @@ def choose(x: Array, step_of: Callable[[Spectrum], float]) -> tuple[list[Basis],
 
 def _best_offer(x: Array, mode: int, step: float) -> _Offer:
     size, folded = x.shape[mode], around(x, mode)
-    energies = _energies(folded).ravel() / step**2
+    energies = _energies(folded).ravel().astype(float) / step**2
     fibres, weights = _sample(folded, energies, max(_JUDGED // size, 32 if size <= LONGEST else 2))
     fibres = (fibres / step).astype(np.float32)
 
@@ -139,16 +138,7 @@ def _sample(folded: Array, energies: Array, count: int) -> tuple[Array, Array]:
     return folded[before, :, after], 1 / chances[picked]
 
 
-@jit
 def _energies(folded: Array) -> Array:
-    out = np.zeros((folded.shape[0], folded.shape[2]))
-    for b in range(folded.shape[0]):
-        total = out[b]
-        if len(total) == 1:
-            line = folded[b].ravel()
-            total[0] = np.dot(line, line)
-            continue
-        for row in folded[b]:
-            for k in range(len(total)):
-                total[k] += row[k] * row[k]
-    return out
+    if folded.shape[2] == 1:
+        return np.einsum("ij,ij->i", folded[..., 0], folded[..., 0])
+    return np.einsum("ijk,ijk->ik", folded, folded)

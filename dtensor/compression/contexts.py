@@ -5,12 +5,13 @@ state machine, which each row starts afresh, allows either even levels or zero a
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dtensor.compression import queues
-from dtensor.compression.jit import jit
+from dtensor.compression.jit import exact
 from dtensor.compression.wire import Damaged, Reader, Writer
 from dtensor.kernels.products import Array
 
@@ -41,10 +42,12 @@ class Model(NamedTuple):
     """Expectations below 2 ** -floor share the first class."""
     trellis: bool
 
-    def prior(self, context: int) -> Array:
-        octaves, part = divmod((context | 1) << self.shift - 1, 1 << 23)  # the class's middle
-        mean = math.ldexp(1 + part / (1 << 23), min(octaves - self.floor, 31))
-        return queues.tail(mean / 2 if self.trellis else mean, 0.3 if context % 2 else 0.6)
+
+def prior(shift: int, floor: int, trellis: bool, context: int) -> Array:
+    """The tokens' chances, before any has been seen in this context."""
+    octaves, part = divmod((context | 1) << shift - 1, 1 << 23)  # the middle of the class
+    mean = math.ldexp(1 + part / (1 << 23), min(octaves - floor, 31))
+    return queues.tail(mean / 2 if trellis else mean, 0.3 if context % 2 else 0.6)
 
 
 def as_three_modes(x: Array) -> Array:
@@ -83,7 +86,7 @@ def write(out: Writer, x: Array, model: Model | None = None) -> None:
     out.integers(model.shift, model.floor)
     values, contexts = np.empty(x.size, np.int32), np.empty(x.size, np.uint8)
     _walk(x, *model, values, contexts, np.zeros(0, np.int64))
-    queues.write(out, values, contexts, model.prior, True)
+    queues.write(out, values, contexts, partial(prior, *model[1:]), True)
 
 
 def read(source: Reader, shape: tuple[int, ...], trellis: bool = False) -> Array:
@@ -91,13 +94,13 @@ def read(source: Reader, shape: tuple[int, ...], trellis: bool = False) -> Array
     roots = np.stack([packed >> 4, packed & 15], axis=1).ravel().astype(np.float32)
     model = Model(roots * roots, source.integer(23, 21), source.integer(16), trellis)
     x = np.empty(shape, np.int32)
-    values, starts = queues.read(source, x.size, model.prior, True)
+    values, starts = queues.read(source, x.size, partial(prior, *model[1:]), True)
     if not _walk(as_three_modes(x), *model, values, np.zeros(0, np.uint8), starts):
         raise Damaged("a queue runs out")
     return x
 
 
-@jit
+@exact
 def history(x: Array) -> tuple[Array, Array, Array]:
     """The latest planes' magnitudes, which of their rows have any, and a far-reaching average."""
     planes, rows, width = min(len(x), _DEPTH), x.shape[1], x.shape[2] + 2 * _MARGIN
@@ -105,7 +108,7 @@ def history(x: Array) -> tuple[Array, Array, Array]:
     return recent, np.zeros((planes, rows), np.bool_), np.zeros((rows, width), np.float32)
 
 
-@jit
+@exact
 def begin(out: Array, wide: Array, i: int, j: int) -> None:
     """Carry the far-reaching average on to row (i, j), and put its share in `out`."""
     above = max(j - 1, 0)
@@ -118,7 +121,7 @@ def begin(out: Array, wide: Array, i: int, j: int) -> None:
         out[k] *= _WIDE_SHARE
 
 
-@jit
+@exact
 def expect(
     out: Array, past: tuple[Array, Array, Array], weights: Array, i: int, j: int
 ) -> tuple[np.float32, np.float32]:
@@ -142,7 +145,7 @@ def expect(
     return weights[0] * share, weights[1] * share
 
 
-@jit
+@exact
 def remember(row: Array, past: tuple[Array, Array, Array], i: int, j: int) -> None:
     recent, busy, wide = past
     magnitudes, average, seen = recent[i % _DEPTH, j], wide[j], 0
@@ -157,13 +160,13 @@ def remember(row: Array, past: tuple[Array, Array, Array], i: int, j: int) -> No
     busy[i % _DEPTH, j] = seen != 0
 
 
-@jit
+@exact
 def class_of(expected: np.float32, shift: int, floor: int) -> int:
     above = np.int64(np.float32(expected).view(np.int32)) - (_ONE - (floor << 23))
     return min(max(above, 0) >> shift, _CLASSES - 1)
 
 
-@jit
+@exact
 def _walk(
     x: Array,
     weights: Array,
@@ -211,7 +214,7 @@ def _walk(
     return True
 
 
-@jit
+@exact
 def _examples(x: Array, unit: float, wanted: int) -> tuple[Array, Array, float]:
     """Magnitudes at scattered places with a nonzero neighbour, and a guess at all nonzeros."""
     planes, rows, size = x.shape
@@ -237,6 +240,6 @@ def _examples(x: Array, unit: float, wanted: int) -> tuple[Array, Array, float]:
     return design[:found], target[:found], nonzero / tried * planes * rows * size
 
 
-@jit
+@exact
 def _rounded(value: float) -> float:
     return abs(value) if abs(value) >= 1 else 0.0

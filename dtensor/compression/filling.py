@@ -3,39 +3,44 @@
 import numpy as np
 
 from dtensor.compression.contexts import as_three_modes
-from dtensor.compression.jit import jit
+from dtensor.kernels.compiled import jit
 from dtensor.kernels.products import Array
 
-_SWEEPS = 2
+_SWEEPS = 3  # on the finest grid; each coarser one costs less and gets more
 
 
 def fill(x: Array, gaps: Array) -> None:
     """Solve Laplace's equation in the gaps of contiguous `x`, roughly, from coarse to fine."""
     x, gaps = as_three_modes(x), as_three_modes(gaps)
-    roughness, edges = _survey(x, gaps)
+    squares, pairs, edges = np.zeros((3, 3))
+    _survey(x, gaps, squares, pairs, edges)
+    roughness = squares / np.maximum(pairs, 1)
     # A mode that no gap ends along says nothing about the gaps, and would only blur them.
     roughness += 1e-6 * roughness.max() + 1e-30
-    _fill(x, gaps, np.where(edges > 0, 1 / roughness, 0))
+    _fill(x, gaps, np.where(edges > 0, 1 / roughness, 0), _SWEEPS)
 
 
-def _fill(x: Array, gaps: Array, stiffness: Array) -> None:
+def _fill(x: Array, gaps: Array, stiffness: Array, sweeps: int) -> None:
     stiffness = np.where(np.array(x.shape) > 1, stiffness, 0)
     if not stiffness.any() or not gaps.any():
         x[gaps] = 0
         return
     stiffness = stiffness / stiffness.max()
     halved = (stiffness > 0.3).astype(np.int64)  # only strongly coupled modes may be coarsened
-    coarse, empty = _coarsen(x, gaps, halved)
-    _fill(coarse, empty, stiffness / 4**halved)
+    shape = (x.shape + halved) >> halved
+    coarse, counts = np.zeros(shape, x.dtype), np.zeros(shape, np.uint8)
+    _coarsen(x, gaps, halved, coarse, counts)
+    coarse /= np.maximum(counts, 1)
+    _fill(coarse, counts == 0, stiffness / 4**halved, min(sweeps + 3, 20))
     _refine(x, gaps, coarse, halved)
-    for _ in range(_SWEEPS):
-        _relax(x, gaps, stiffness.astype(x.dtype))
+    weights = np.array([*(0.4 * stiffness / stiffness.sum()), 0.2], x.dtype)
+    for _ in range(sweeps):
+        _relax(x, gaps, weights)
 
 
 @jit
-def _survey(x: Array, gaps: Array) -> tuple[Array, Array]:
-    """For each mode, the mean square difference of neighbours, and how often a gap ends."""
-    squares, pairs, edges = np.zeros(3), np.full(3, 1e-9), np.zeros(3)
+def _survey(x: Array, gaps: Array, squares: Array, pairs: Array, edges: Array) -> None:
+    """For each mode, sum the squared differences of some neighbours, and count the gaps' ends."""
     for i in range(x.shape[0]):
         for j in range(x.shape[1]):
             for mode in range(3):
@@ -50,14 +55,11 @@ def _survey(x: Array, gaps: Array) -> tuple[Array, Array]:
                     if not (own[k] or other[k]):
                         squares[mode] += (x[i, j, k + c] - x[a, b, k]) ** 2
                         pairs[mode] += 1
-    return squares / pairs, edges
 
 
 @jit
-def _coarsen(x: Array, gaps: Array, halved: Array) -> tuple[Array, Array]:
-    a, b, c = halved
-    shape = (x.shape[0] + a >> a, x.shape[1] + b >> b, x.shape[2] + c >> c)
-    sums, counts = np.zeros(shape, x.dtype), np.zeros(shape, np.uint8)
+def _coarsen(x: Array, gaps: Array, halved: Array, sums: Array, counts: Array) -> None:
+    a, b, c = halved[0], halved[1], halved[2]
     for i in range(x.shape[0]):
         for j in range(x.shape[1]):
             total, count, row, gap = (
@@ -70,12 +72,11 @@ def _coarsen(x: Array, gaps: Array, halved: Array) -> tuple[Array, Array]:
                 if not gap[k]:
                     total[np.uint64(k >> c)] += row[k]
                     count[np.uint64(k >> c)] += 1
-    return (sums / np.maximum(counts, 1)).astype(x.dtype), counts == 0
 
 
 @jit
 def _refine(x: Array, gaps: Array, coarse: Array, halved: Array) -> None:
-    a, b, c = halved
+    a, b, c = halved[0], halved[1], halved[2]
     for i in range(x.shape[0]):
         for j in range(x.shape[1]):
             row, gap, source = x[i, j], gaps[i, j], coarse[i >> a, j >> b]
@@ -85,11 +86,10 @@ def _refine(x: Array, gaps: Array, coarse: Array, halved: Array) -> None:
 
 
 @jit
-def _relax(x: Array, gaps: Array, stiffness: Array) -> None:
+def _relax(x: Array, gaps: Array, weights: Array) -> None:
     """Move each gap most of the way to its neighbours' weighted mean."""
     planes, rows, size = x.shape
-    own = stiffness.sum() / 2
-    a, b, c, d = (np.append(stiffness, own) / (2 * stiffness.sum() + own)).astype(x.dtype)
+    a, b, c, own = weights[0], weights[1], weights[2], weights[3]
     line = np.empty(size + 2, x.dtype)
     for i in range(planes):
         for j in range(rows):
@@ -101,6 +101,6 @@ def _relax(x: Array, gaps: Array, stiffness: Array) -> None:
             line[0], line[-1] = row[0], row[-1]
             for k in range(size):
                 across = a * (front[k] + back[k]) + b * (up[k] + down[k])
-                line[k] = across + c * (line[k] + line[k + 2]) + d * line[k + 1]
+                line[k] = across + c * (line[k] + line[k + 2]) + own * line[k + 1]
             for k in range(size):
                 row[k] = line[k] if gap[k] else row[k]

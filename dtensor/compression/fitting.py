@@ -9,15 +9,15 @@ import numpy as np
 from dtensor.compression import bases, choice, contexts, trellis
 from dtensor.compression.bases import Basis
 from dtensor.compression.form import COARSE, Form, walking_order
-from dtensor.compression.jit import jit
+from dtensor.compression.jit import exact
 from dtensor.compression.scaling import Chunk, Errors
 from dtensor.compression.spectrum import Spectrum
+from dtensor.kernels.compiled import jit
 from dtensor.kernels.products import Array
 
 _SLACK = 32  # roundings by which another machine's products may differ from ours
 _FINEST = 1e-13  # of the values' radius
 _CLOSE_ENOUGH = 0.988  # of the RMSE that is allowed
-_LARGE = 2**19  # entries, from which time matters more than the last bytes
 _MOST_TRIES = 12
 
 
@@ -48,9 +48,11 @@ def average(chunk: Chunk, rmse: float) -> Fit | None:
     if allowed < _FINEST:
         return None
     budget = allowed**2 * chunk.count
-    factors, core = _decompose(chunk, chunk.scaled(precision), lambda s: s.step_for(budget))
+    # A spectrum's error includes the gaps', which is less than the others' but not nothing.
+    forecast = budget * math.sqrt(chunk.values.size / chunk.count)
+    factors, core = _decompose(chunk, chunk.scaled(precision), lambda s: s.step_for(forecast))
     spectrum, aim = Spectrum(core), 0.994 * budget
-    step, best, model = spectrum.step_for(budget), None, None
+    step, best, model = spectrum.step_for(forecast), None, None
     tried: list[tuple[float, float]] = []
     for attempt in range(_MOST_TRIES):
         form = _quantised(chunk, factors, core, step, model)
@@ -60,7 +62,8 @@ def average(chunk: Chunk, rmse: float) -> Fit | None:
             best = Fit(form, errors)
             if share >= _CLOSE_ENOUGH or not form.levels.any():
                 break
-        if best and attempt >= (2 if core.size > _LARGE else 5):
+        near = best and best.errors.rmse > 0.97 * rmse and core.size > choice.LARGE
+        if best and attempt >= (1 if near else 5):
             break
         if attempt and not best:
             aim *= 1 - 2**attempt / 3000
@@ -98,7 +101,9 @@ def _decompose(
     if chunk.gaps is None and np.count_nonzero(lowest) < 0.1 * lowest.size:
         return factors, core
     moved = x.copy()
-    for level, stride in [(2.5, 2.5)] if x.size > _LARGE else [(3, 2.5), (2, 1.8), (1.5, 1.8)]:
+    for level, stride in (
+        [(2.5, 2.5)] if x.size > choice.LARGE else [(3, 2.5), (2, 1.8), (1.5, 1.8)]
+    ):
         core = core.copy() if core is x or core is moved else core
         _shrink(core.reshape(-1), core.dtype.type(level * step))
         smooth = bases.synthesise(core, factors)
@@ -152,7 +157,7 @@ def _move(x: Array, smooth: Array, skipped: Array, lowest: Array, stride: float)
             x[at] = min(new, -1)
 
 
-@jit
+@exact
 def _correct(x: Array, smooth: Array, skipped: Array, step: float, out: Array) -> int:
     count, scale = 0, 1 / step
     for at in range(len(x)):

@@ -57,14 +57,18 @@ def fit(chunk: Chunk, pointwise: bool, bound: float, rival: int) -> tuple[Grid, 
     exact = 1 / radius if whole else 0.0
     if (step := max(step, exact)) < _FINEST:
         return None
-    x = chunk.scaled(np.float64)
-    sample = _sample(x)
+    precision = np.float32 if step > 1e-3 else np.float64
+    step -= 8 * float(np.finfo(precision).eps) * (step > exact)
+    part = Chunk(_sample(chunk.values), None if chunk.gaps is None else _sample(chunk.gaps))
+    part.span = chunk.span
+    sample = part.scaled(precision)
     if not pointwise:  # entries that lie on the grid leave more error to the rest
         off = np.mean(np.square(_levels(sample, step) * step - sample - 1))
         step *= min(step / max(math.sqrt(12 * off), step / 3), 3) if step > exact else 1
     modes, size = _best_modes(Grid(chunk.span, step, _levels(sample, step)))
-    if size * x.size / sample.size > 1.15 * rival:
+    if size * chunk.values.size / sample.size > 1.3 * rival:
         return None
+    x = chunk.scaled(precision)
     for _ in range(4):
         grid = Grid(chunk.span, step, _levels(x, step), modes)
         errors = chunk.errors(grid.values(chunk.dtype))
@@ -81,14 +85,14 @@ def _levels(x: Array, step: float) -> Array:
 
 
 def _sample(x: Array) -> Array:
-    """A few thin slabs, spread along the longest mode."""
-    mode = int(np.argmax(x.shape))
-    size = x.shape[mode]
-    depth = max(_SAMPLED * size // (x.size * _SLABS), 4)
-    if depth * _SLABS >= size:
-        return x
-    starts = (2 * np.arange(_SLABS) + 1) * (size - depth) // (2 * _SLABS)
-    return x.take((starts[:, None] + np.arange(depth)).ravel(), mode)
+    """A few slabs spread along the longest mode, and of those along the next, until it is small."""
+    for mode in np.argsort(x.shape, kind="stable")[::-1]:
+        size = x.shape[mode]
+        depth = max(_SAMPLED * size // (x.size * _SLABS), 8)
+        if depth * _SLABS < size:
+            starts = (2 * np.arange(_SLABS) + 1) * (size - depth) // (2 * _SLABS)
+            x = x.take((starts[:, None] + np.arange(depth)).ravel(), mode)
+    return x
 
 
 def _best_modes(grid: Grid) -> tuple[tuple[int, ...], int]:

@@ -1,15 +1,10 @@
-"""Numba, without fast mathematics: a decoder must round exactly as its encoder did."""
+"""Numba without fast mathematics, for whatever a decoder must round exactly as its encoder did.
 
-from contextlib import suppress
-from typing import Any
+Whatever calls such a function needs it too, since Numba passes a caller's flags on.
+"""
 
-from numba import njit
+from functools import partial
 
-from dtensor.kernels.compiled import _Cache
+from dtensor.kernels.compiled import jit
 
-
-def jit(function: Any) -> Any:
-    compiled: Any = njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # no folder is writable
-        compiled._cache = _Cache(function)
-    return compiled
+exact = partial(jit, exact=True)

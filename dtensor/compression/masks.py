@@ -4,7 +4,7 @@ import numpy as np
 
 from dtensor.compression import queues
 from dtensor.compression.contexts import as_three_modes
-from dtensor.compression.jit import jit
+from dtensor.compression.jit import exact
 from dtensor.compression.wire import Damaged, Reader, Writer
 from dtensor.kernels.products import Array
 
@@ -40,7 +40,7 @@ def _prior(context: int) -> Array:
     return np.array([0.05, 0.05] + [0] * (queues.TOKENS - 2))
 
 
-@jit
+@exact
 def _walk(bits: Array, values: Array, contexts: Array, starts: Array) -> bool:
     """As `contexts._walk`. A context is the pattern of eight neighbours."""
     planes, rows, size = bits.shape

@@ -25,7 +25,9 @@ def files_of(
     for name, bound in bounds.items():
         variable = dataset.variables[name]
         attrs = {key: value for key, value in variable.attrs.items() if key not in BOUNDS}
-        blank = da.empty(variable.shape, chunks=-1, dtype=variable.dtype.newbyteorder("="))
+        blank = da.empty(
+            variable.shape, chunks=-1, name=f"blank-{name}", dtype=variable.dtype.newbyteorder("=")
+        )
         dataset[name] = variable.copy(data=blank)
         dataset[name].attrs = attrs | {f"dtensor_{bound.kind}": bound.size}
         encoding[name] = {"serializer": TuckerCodec(), "compressors": None, "chunks": chunks[name]}

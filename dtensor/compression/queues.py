@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from constriction import stream
 
-from dtensor.compression.jit import jit
+from dtensor.compression.jit import exact
 from dtensor.compression.wire import Damaged, Reader, Writer
 from dtensor.kernels.products import Array
 
@@ -38,10 +38,11 @@ def tail(mean: float, zeros: float = 0.6) -> Array:
 
 def write(out: Writer, values: Array, contexts: Array, prior: Prior, signed: bool) -> None:
     """Code flat int32 `values`, each in the queue of its uint8 context."""
-    sizes, nonzeros = _census(values, contexts)
+    sizes, nonzeros = np.zeros((2, int(contexts.max()) + 1), np.int64)
+    _census(values, contexts, sizes, nonzeros)
     sparse = sizes >= _SPARSE * nonzeros
-    counts = np.where(sparse, 2 * nonzeros, sizes)
-    tokens, spare = _to_tokens(values, contexts, sparse, counts, nonzeros, signed)
+    starts = np.cumsum([0, *np.where(sparse, 2 * nonzeros, sizes)])
+    tokens, spare = _to_tokens(values, contexts, sparse, starts, nonzeros, signed)
     out.integers(len(sizes), alphabet := int(tokens.max(initial=1)) + 1)
     for size, nonzero, runs in zip(sizes, nonzeros, sparse):
         out.integers(*([2 * size + 1, nonzero] if runs and size else [2 * size]))
@@ -96,32 +97,28 @@ def _batches(
                 at, width = at + len(batch), min(2 * width, _LAST_BATCH)
 
 
-@jit
+@exact
 def token_of(magnitude: int) -> int:
     # A float's exponent and first two bits count quarters of octaves.
     quarters = (np.float64(magnitude).view(np.int64) >> 50) - 4 * 1024
     return np.uint64(magnitude if magnitude < 8 else quarters)
 
 
-@jit
-def _census(values: Array, contexts: Array) -> tuple[Array, Array]:
-    sizes = np.zeros(np.int64(contexts.max()) + 1, np.int64)
-    nonzeros = np.zeros_like(sizes)
+@exact
+def _census(values: Array, contexts: Array, sizes: Array, nonzeros: Array) -> None:
     for at in range(len(values)):
         sizes[contexts[at]] += 1
         if values[at]:
             nonzeros[contexts[at]] += 1
-    return sizes, nonzeros
 
 
-@jit
+@exact
 def _to_tokens(
-    values: Array, contexts: Array, sparse: Array, counts: Array, nonzeros: Array, signed: bool
+    values: Array, contexts: Array, sparse: Array, cursor: Array, nonzeros: Array, signed: bool
 ) -> tuple[Array, Array]:
-    """The queues' tokens, and their spare bits and signs."""
-    cursor = np.cumsum(counts) - counts
-    tokens, negative = np.empty(counts.sum(), np.int32), np.zeros(counts.sum(), np.uint8)
-    runs = np.zeros_like(cursor)
+    """The queues' tokens, and their spare bits and signs. `cursor` has the queues' starts."""
+    tokens, negative = np.empty(cursor[-1], np.int32), np.zeros(cursor[-1], np.uint8)
+    runs = np.zeros(len(cursor), np.int64)
     for at in range(len(values)):
         context, value = contexts[at], values[at]
         place = cursor[context]
@@ -153,7 +150,7 @@ def _to_tokens(
     return tokens, spare[: used + (bits > 0)]
 
 
-@jit
+@exact
 def _from_tokens(
     tokens: Array, spare: Array, sizes: Array, listed: Array, signed: bool, values: Array
 ) -> bool:

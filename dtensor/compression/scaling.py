@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dtensor.compression import filling
-from dtensor.compression.jit import jit
+from dtensor.compression.jit import exact
 from dtensor.kernels.products import Array
 
 
@@ -83,14 +83,14 @@ def _compiled(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
-@jit
+@exact
 def _normalise(values: Array, centre: float, radius: float, out: Array) -> None:
     scale = 1 / radius
     for at in range(len(out)):
         out[at] = (values[at] - centre) * scale
 
 
-@jit
+@exact
 def _restore(
     smooth: Array,
     levels: Array,
@@ -110,7 +110,7 @@ def _restore(
         out[at] = np.rint(value) if whole else value
 
 
-@jit
+@exact
 def _errors(values: Array, decoded: Array, skipped: Array, radius: float) -> tuple[float, float]:
     total, worst, scale = 0.0, 0.0, 1 / radius
     for at in range(len(values)):

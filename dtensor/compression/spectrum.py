@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dtensor.compression.jit import jit
+from dtensor.kernels.compiled import jit
 from dtensor.kernels.products import Array
 
 _SHIFT = 20  # a bin is an eighth of an octave of a float32
@@ -24,7 +24,9 @@ class Spectrum:
     """A histogram of a core's magnitudes."""
 
     def __init__(self, core: Array) -> None:
-        counts = _histogram(core.reshape(-1))
+        tallies = np.zeros((4, 2048), np.int64)  # neighbours often share a bin, and would wait
+        _tally(core.reshape(-1), tallies)
+        counts = tallies.sum(axis=0)[: len(_MIDDLES)]
         self.counts, self.sizes = counts[counts > 0], _MIDDLES[counts > 0].astype(float)
 
     def cost(self, step: float) -> float:
@@ -44,8 +46,6 @@ class Spectrum:
 
 
 @jit
-def _histogram(x: Array) -> Array:
-    counts = np.zeros((4, 2048), np.int64)  # neighbours often share a bin, and would wait for it
+def _tally(x: Array, counts: Array) -> None:
     for at in range(len(x)):
         counts[at & 3, np.uint64(np.float32(x[at]).view(np.int32) >> _SHIFT & 2047)] += 1
-    return counts.sum(axis=0)[: 255 << 3]

@@ -1,5 +1,6 @@
 """What a worker does with one chunk, in each of the two passes."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,18 +23,24 @@ class Written(NamedTuple):
 
 
 def survey(
-    values: Array, index: tuple[int, ...], _: float, *, fills: Sequence[float], alone: bool
+    values: Array,
+    index: tuple[int, ...],
+    _: float,
+    *,
+    fills: Sequence[float],
+    relative: bool,
+    alone: bool,
 ) -> Survey:
-    """A chunk that is `alone` gets all of the error, and needs no forecast."""
+    """Only a `relative` bound needs the norm, and a chunk that is `alone` needs no forecast."""
     chunk = chunks.observe(values, fills)[0]
-    largest, forecast = max(-chunk.span.low, chunk.span.high), np.zeros(len(OCTAVES), np.float32)
-    if not largest:
-        return Survey(chunk.count, 0.0, 0.0, forecast)
-    rms = largest * np.sqrt(energy(np.divide(chunk.observed, largest, dtype=float)) / chunk.count)
+    rms, forecast = 0.0, np.zeros(len(OCTAVES), np.float32)
+    if relative and (largest := max(-chunk.span.low, chunk.span.high)):
+        squares = energy(np.divide(chunk.observed, largest, dtype=float))
+        rms = largest * math.sqrt(squares / chunk.count)
     if not alone and chunks.is_smooth(chunk):
         spectrum = Spectrum(wavelet.split(chunk.scaled(np.float32), range(values.ndim)))
-        forecast[:] = [np.sqrt(spectrum.error(2.0**n) / values.size) for n in OCTAVES]
-    return Survey(chunk.count, float(rms), chunk.span.radius, forecast)
+        forecast[:] = [math.sqrt(spectrum.error(2.0**n) / values.size) for n in OCTAVES]
+    return Survey(chunk.count, rms, chunk.span.radius, forecast)
 
 
 def write(

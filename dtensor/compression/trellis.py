@@ -4,10 +4,12 @@ Two quantisers take turns by the parity of their indices, and Viterbi's algorith
 cheapest path along each row.
 """
 
+from functools import cache
+
 import numpy as np
 
-from dtensor.compression.contexts import Model, begin, class_of, expect, history, remember
-from dtensor.compression.jit import jit
+from dtensor.compression.contexts import Model, begin, class_of, expect, history, prior, remember
+from dtensor.compression.jit import exact
 from dtensor.compression.queues import SPARE_BITS, token_of
 from dtensor.kernels.products import Array
 
@@ -19,12 +21,18 @@ _NEGLIGIBLE = 0.8  # steps; a stretch of smaller coefficients is not worth a sea
 def quantise(core: Array, step: float, model: Model) -> Array:
     """The levels, as int32, for a contiguous `core` of three modes."""
     levels = np.zeros(core.shape, np.int32)
-    seen = 32 * np.array([model.prior(context) for context in range(256)]) + 1e-4
+    seen = _priors(model.shift, model.floor).copy()
     _search(core, core.dtype.type(1 / step), *model[:3], seen, levels)
     return levels
 
 
-@jit
+@cache
+def _priors(shift: int, floor: int) -> Array:
+    """What each context is taken to have seen of each token, at the start."""
+    return 32 * np.array([prior(shift, floor, True, context) for context in range(256)]) + 1e-4
+
+
+@exact
 def _search(
     core: Array, scale: float, weights: Array, shift: int, floor: int, seen: Array, levels: Array
 ) -> None:
@@ -64,29 +72,32 @@ def _search(
             remember(row, past, i, j)
 
 
-@jit
+@exact
 def _reprice(seen: Array, fresh: Array, costs: Array) -> None:
-    for context in np.flatnonzero(fresh):
-        total = seen[context].sum()
+    for context in range(len(seen)):
+        if not fresh[context]:
+            continue
+        total, fresh[context] = 0.0, False
+        for token in range(seen.shape[1]):
+            total += seen[context, token]
         for token in range(seen.shape[1]):
             bits = np.log2(total / seen[context, token]) + SPARE_BITS[token] + (token > 0)
             costs[context, token] = _PRICE * bits
-    fresh[:] = False
 
 
-@jit
+@exact
 def _candidates(size: float, odd: int) -> tuple[int, int]:
     """The indices around a coefficient in the even or the odd quantiser, by parity."""
     below = np.int64((size + odd) * 0.5)
     return below + (below & 1), below + 1 - (below & 1)
 
 
-@jit
+@exact
 def _error(size: float, index: int, odd: int) -> float:
     return (size - max(2 * index - odd, 0)) ** 2
 
 
-@jit
+@exact
 def _viterbi(sizes: Array, classes: Array, costs: Array, choices: Array) -> int:
     """Bit s of a choice tells which way into state s was cheaper. Returns the last state."""
     never = 1e30
@@ -118,7 +129,7 @@ def _viterbi(sizes: Array, classes: Array, costs: Array, choices: Array) -> int:
     return 0 if c0 == best else 1 if c1 == best else 2 if c2 == best else 3
 
 
-@jit
+@exact
 def _trace(
     source: Array,
     sizes: Array,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dtensor.compression.jit import jit
+from dtensor.kernels.compiled import jit
 from dtensor.kernels.products import Array, around
 
 _SHORTEST = 8  # entries that are still split
@@ -64,12 +64,13 @@ def _level(shape: Sequence[int], modes: Sequence[int]) -> tuple[list[int], tuple
 def _filtered(x: Array, out: Array, mode: int, merging: bool) -> Array:
     _, size, width = around(x, mode).shape
     # The ends are mirrored. Split coefficients lie with all the even ones first.
-    mirrored, places = np.pad(np.arange(size), 4, "reflect"), np.arange(size)
+    mirrored, places = size - 1 - abs(size - 1 - abs(np.arange(-4, size + 4))), np.arange(size)
     apart = places // 2 + places % 2 * ((size + 1) // 2)
     sources, targets = (apart[mirrored], places) if merging else (mirrored, apart)
     taps = (_MERGE if merging else _SPLIT).astype(x.dtype)
     if width == 1:
-        _along_rows(x.reshape(-1, size), out.reshape(-1, size), taps, sources, merging)
+        each = np.ascontiguousarray(taps[places % 2].T)
+        _along_rows(x.reshape(-1, size), out.reshape(-1, size), each, sources, merging)
     else:
         _across_rows(around(x, mode), around(out, mode), taps, sources, targets)
     return out
@@ -97,13 +98,11 @@ def _across_rows(x: Array, out: Array, taps: Array, sources: Array, targets: Arr
 
 
 @jit
-def _along_rows(x: Array, out: Array, taps: Array, sources: Array, merging: bool) -> None:
+def _along_rows(x: Array, out: Array, each: Array, sources: Array, merging: bool) -> None:
+    """`each` has a column of taps for each output."""
     size = x.shape[1]
     half = (size + 1) // 2
     line, result = np.empty(size + 8, x.dtype), np.empty(size, x.dtype)
-    each = np.empty((5, size), x.dtype)
-    for p in range(size):
-        each[:, p] = taps[p & 1]
     for b in range(len(x)):
         for p in range(4):
             line[p], line[size + 4 + p] = x[b, sources[p]], x[b, sources[size + 4 + p]]

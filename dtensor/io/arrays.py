@@ -1,6 +1,5 @@
 """Every accepted input as one of four kinds of array, with nothing read, copied or hashed."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,14 @@ from dtensor.io.coordinates import from_scipy, from_subscripts, is_scipy_sparse
 from dtensor.io.extras import is_from
 from dtensor.io.foreign import LazyVariable, from_dask, stored
 from dtensor.io.frame import from_pandas
+from dtensor.io.series import is_paths
 from dtensor.io.stored import from_memmap
 from dtensor.io.variables import listing, members
 
 
 def opened(x: Any) -> Any:
-    """What a path or a pandas table holds, with its labels. Anything else is returned as it is."""
-    if isinstance(x, str | os.PathLike):
+    """What paths or a pandas table hold, with its labels. Anything else is returned as it is."""
+    if is_paths(x):
         return files.open(x)
     return from_pandas(x) if is_from(x, "pandas", "DataFrame", "Series") else x
 

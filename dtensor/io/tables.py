@@ -1,5 +1,6 @@
 """Long tables in CSV or Parquet: one row for each entry of a tensor."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from dtensor.io.extras import require
 
 _SEPARATORS = ",;\t|"
-_NO_VALUE = ("", "NA", "N/A", "NaN", "nan", "null", "NULL", "#N/A")
+_NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a")
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _ISO_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[ T][0-9:.]+)?"
 _OTHER_DATE = r"[0-9]{1,4}[./ -]+(?:[0-9]{1,2}|[A-Za-z]{3,9})[./ -]+[0-9]{1,4}\b.*"
@@ -40,11 +41,12 @@ def read_table(
         raise ValueError(f"Cannot read {file}: {str(error).rpartition('error: ')[2]}") from None
     rows.index += 1
     rows = rows[(rows != "").any(axis=1)]
-    header, rows = list(rows.iloc[0]), rows.iloc[1:]
+    header, rows = _spelled_as(wanted, list(rows.iloc[0])), rows.iloc[1:]
     if twice := [name for name in wanted if header.count(name) > 1]:
         raise ValueError(f"{file} has several columns named {twice[0]!r}.")
     table = pd.DataFrame({name: rows[header.index(name)] for name in wanted})
-    _refuse(file, table[modes[0]], (table == list(table)).all(axis=1), "The header is repeated")
+    repeats = [table[name].str.casefold() == name.casefold() for name in table]
+    _refuse(file, table[modes[0]], np.all(repeats, axis=0), "The header is repeated")
     for mode in modes:
         _refuse(file, table[mode], table[mode] == "", "Every row needs a label")
         table[mode] = _labels(pd, file, table[mode], decimal)
@@ -66,15 +68,16 @@ def _read(pd: Any, file: Path, separator: str, **more: Any) -> Any:
         encoding="utf-8-sig",
         **more,
     )
-    return rows.fillna("").apply(lambda column: column.str.strip())
+    return rows.fillna("").apply(lambda column: column.str.strip().str.normalize("NFC"))
 
 
 def _separator(pd: Any, file: Path, wanted: Sequence[str]) -> str:
     """The one that splits the first line into the columns that are asked for."""
     try:
-        headers = {s: list(_read(pd, file, s, nrows=1).iloc[0]) for s in _SEPARATORS}
+        firsts = {s: list(_read(pd, file, s, nrows=1).iloc[0]) for s in _SEPARATORS}
     except pd.errors.EmptyDataError:
         raise ValueError(f"The first line of {file} is empty. It must name the columns.") from None
+    headers = {s: _spelled_as(wanted, first) for s, first in firsts.items()}
     separator = max(headers, key=lambda s: (len({*wanted} & {*headers[s]}), len(headers[s])))
     if absent := [name for name in wanted if name not in headers[separator]]:
         raise ValueError(
@@ -82,6 +85,12 @@ def _separator(pd: Any, file: Path, wanted: Sequence[str]) -> str:
             f"{str(headers[separator])[:300]}."
         )
     return separator
+
+
+def _spelled_as(wanted: Sequence[str], header: list[str]) -> list[str]:
+    """A name that the header lacks may be there in other capitals."""
+    absent = {name.casefold(): name for name in wanted if name not in header}
+    return [name if name in wanted else absent.get(name.casefold(), name) for name in header]
 
 
 def _refuse(file: Path, column: Any, bad: Any, advice: str) -> None:
@@ -98,6 +107,12 @@ def _labels(pd: Any, file: Path, column: Any, decimal: str | None) -> Any:
         if numbers.str.contains(r"[0-9]{16}").any() and not numbers.str.contains(r"\.").any():
             return column  # codes, which a float would run together
         meant = pd.to_numeric(numbers)
+        if re.search("(?i)date|day|time", column.name) and meant.between(30_000, 60_000).all():
+            warnings.warn(
+                f"The labels of {column.name!r} stay numbers, though they look like a "
+                "spreadsheet's dates. For dates, write them as 2024-01-31.",
+                stacklevel=2,
+            )
         if numbers.str.contains(r"^0[0-9]").any():
             _distinct(file, column, codes, meant)
             return column
@@ -105,14 +120,23 @@ def _labels(pd: Any, file: Path, column: Any, decimal: str | None) -> Any:
         meant = pd.to_datetime(text, format="ISO8601", errors="coerce")
         _refuse(file, column, meant.isna().to_numpy()[codes], "It is no date")
     else:
-        if text.str.fullmatch(_OTHER_DATE).any():
-            warnings.warn(
-                f"The labels of {column.name!r} are sorted as text. For dates in order, write "
-                "them all as 2024-01-31.",
-                stacklevel=2,
-            )
+        _warn_of_doubts(column.name, text)
         return column
     return _distinct(file, column, codes, meant)
+
+
+def _warn_of_doubts(name: str, labels: Any) -> None:
+    if labels.str.fullmatch(_OTHER_DATE).any():
+        advice = "For dates in order, write them all as 2024-01-31."
+        warnings.warn(f"The labels of {name!r} are sorted as text. {advice}", stacklevel=2)
+    plain = labels.str.normalize("NFKC").str.casefold().str.replace(r"[\s\x00]|\.$", "", regex=True)
+    if (again := plain.duplicated()).any():
+        first, second, *_ = labels[plain == plain[again.idxmax()]]
+        warnings.warn(
+            f"{name!r} has labels that look alike, such as {first!r} and {second!r}. They are "
+            "kept apart.",
+            stacklevel=2,
+        )
 
 
 def _distinct(file: Path, column: Any, codes: Any, meant: Any) -> Any:
@@ -123,7 +147,7 @@ def _distinct(file: Path, column: Any, codes: Any, meant: Any) -> Any:
 
 
 def _values(file: Path, column: Any, separator: str, decimal: str | None) -> Any:
-    text = column.mask(column.isin(_NO_VALUE), "nan")
+    text = column.mask(column.str.lower().isin(_NO_VALUE), "nan")
     if decimal == ",":
         _refuse(file, column, text.str.contains(".", regex=False), "Remove thousands separators")
         text = text.str.replace(",", ".")
