@@ -20,7 +20,7 @@ from dtensor.compression.wire import Writer
 
 Rows = dict[str, dict[str, float]]
 _COLUMNS = ("files", "with gaps", "chunks", "encode", "decode")
-_LEGEND = """Sizes are kB on disk. Ratios are the smaller peer over dtensor, and speeds over SPERR's.
+_LEGEND = """Sizes in kB on disk; the smaller peer over dtensor; speeds over SPERR's.
 files: the peer does not store where the gaps are. with gaps: it does, at dtensor's price.
 chunks: the same, without either side's metadata."""
 _SUMMED = ("bytes", "chunks", "gaps", "encode", "decode")
