@@ -15,7 +15,7 @@ from dtensor.formats.factored import Factored
 from dtensor.formats.labels import is_labelled
 from dtensor.formats.matching import in_mode_order, matching_rows
 from dtensor.formats.units import Preprocessing, hide, rows_of, times_rows
-from dtensor.formats.weights import Weighting
+from dtensor.formats.weights import Weighting, absorbed
 from dtensor.io import as_array, as_dask, opened
 from dtensor.kernels.forms import Form, Tucker, in_double, take
 from dtensor.kernels.products import Array, expand, gram_matrices, inner_along, symmetric, without
@@ -54,7 +54,7 @@ class NewSlices:
             tensor = _as_fitted(model, tensor, mode, rows, weights, roots)
         self.row_weights = roots.pop(mode, np.ones(1)).ravel() ** 2
         """Those that the tensor does not carry."""
-        self.tensor = weighted.absorbed(tensor, roots)
+        self.tensor = absorbed(tensor, roots)
         self.form = times_rows(type(form)(form.head / self.size, list[Any](form.factors)), roots)
 
     def solve(self) -> Array:

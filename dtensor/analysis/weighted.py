@@ -12,9 +12,8 @@ from dtensor.formats.factored import Factored
 from dtensor.formats.labels import is_labelled, labels_of
 from dtensor.formats.matching import in_mode_order, matching_rows
 from dtensor.formats.units import hide, rows_of, times_rows
-from dtensor.formats.weights import Weighting, weighting
+from dtensor.formats.weights import Weighting, absorbed, weighting
 from dtensor.io import opened
-from dtensor.kernels import cells
 from dtensor.kernels.products import Array
 from dtensor.run.job import Job
 
@@ -93,13 +92,6 @@ def check_pairing(model: Factored, x: Any, weight: Any, by_label: bool = True) -
                 "The data's dimensions or labels are in another order than the model's, so weight "
                 "needs labels too. Pass it as a DataArray."
             )
-
-
-def absorbed(tensor: BlockedTensor, roots: Mapping[int, Array]) -> BlockedTensor:
-    """The tensor times the roots of its weights. A model's rows must be scaled alike."""
-    if not roots:
-        return tensor
-    return tensor.mapped(cells.times, lambda box: tuple(cells.cut(r, box) for r in roots.values()))
 
 
 def must_absorb(weights: Weighting, tensor: BlockedTensor) -> bool:
