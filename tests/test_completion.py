@@ -145,3 +145,12 @@ def test_refit_core_is_least_squares_over_the_observed_entries(nonnegative):
     refitted = model.refit_core(x, nonnegative=nonnegative)
     assert_allclose(refitted.core.ravel(), expected[0], atol=1e-3)
     assert refitted.error == pytest.approx(refitted.score(x))
+
+
+def test_refit_core_of_a_field_is_no_worse_than_its_own():
+    signal, x = field("tucker")
+    model, store = dt.tucker(x, 3, method=dt.Singleshot(start="random")), Counted(x, 20)
+    refitted = model.refit_core(store.dask)
+    assert_fills(refitted, signal, x, 0.03)
+    assert refitted.error <= model.error
+    assert refitted.report.converged

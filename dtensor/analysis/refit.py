@@ -20,6 +20,8 @@ def refit_core(model: M, x: Any, nonnegative: bool) -> M:
     """See `TuckerModel.refit_core`."""
     if not isinstance(nonnegative, bool | np.bool_):
         raise TypeError(f"nonnegative must be True or False, not {nonnegative!r}.")
+    if model._link() is not None:
+        raise ValueError("This model's factors give odds, which least squares cannot fit.")
     job, weights = weighted.against(model, x, None)
     tensor, roots = weighted.as_fitted(model, job.tensor, weights)
     form = in_double(model.form)
