@@ -18,6 +18,7 @@ from dtensor.kernels import cells
 from dtensor.kernels.products import Array, Box
 
 _CHANCE = 1e-6  # how often scattered gaps may be mistaken for land
+_SUSPECT = 0.1  # a chance at which more data may yet show land
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,15 @@ class Unseen:
     @property
     def land(self) -> int | None:
         """The mode along which a region of fibres is empty, if there is one."""
+        return self._region(_CHANCE)
+
+    def _region(self, chance: float) -> int | None:
         lengths = [n - np.count_nonzero(self.slices.get(m, 0)) for m, n in enumerate(self.shape)]
         for mode, empty in self.fibres.items():
             fibres = math.prod(lengths) // lengths[mode]
             found = fibres - np.count_nonzero(~empty)  # beyond those in empty slices
             expected = fibres * (1 - self.count / math.prod(lengths)) ** lengths[mode]
-            if found and pdtrc(found - 1, expected) < _CHANCE:
+            if found and pdtrc(found - 1, expected) < chance:
                 return mode
         return None
 
@@ -84,7 +88,7 @@ class Unseen:
 
         Empty fibres along any other are clouds, whose mask would grow with the stream.
         """
-        kept = mode, self.land
+        kept = mode, self._region(_SUSPECT) if self.land is None else self.land
         return sorted((m for m in self.fibres if m in kept), key=lambda m: m != mode)
 
 
