@@ -9,30 +9,30 @@ from tqdm.auto import tqdm
 
 from dtensor import options
 from dtensor.analysis import plot
-from dtensor.analysis.diagnostics import Verdict, factor_match_score, judge
+from dtensor.analysis.diagnostics import Verdict, judge
+from dtensor.analysis.held_out import Losses, losses
 from dtensor.analysis.trials import trials
 from dtensor.blocked import BlockedTensor, coverage, serial_blas
 from dtensor.blocked.holdout import Holdout
 from dtensor.blocked.totals import Tile, totals
 from dtensor.formats.canonical import from_form
-from dtensor.formats.weights import Weighting, weighting
+from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.models import CPModel
 from dtensor.models.summary import table
-from dtensor.objectives.constraints import NonNegative
-from dtensor.objectives.penalties import Penalties
+from dtensor.objectives.losses import Loss
 from dtensor.options import Modes, Seed, TensorLike
+from dtensor.run.fitting import Fit
 from dtensor.run.job import Job
 from dtensor.run.preprocessing import prepare
+from dtensor.run.problems import cp_problem
 from dtensor.run.progress import interactive
 from dtensor.run.weighing import Weighing
-from dtensor.solvers.problem import CpProblem
 
 _PASSES, _FREE_PASSES = 3, 10  # of compression
 _STANDARD_ERRORS, _LEAST_GAIN = 2.0, 1e-3
 _CONSISTENT, _AGREED = 80.0, 0.95
 _EXACT = 1e-4  # below this, what is left of an error may be that of filling the held-out places
-_HEADER = ("rank", "error", "held-out error", "core consistency", "agreement", "")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +57,9 @@ class RankSelection:
     held_out : tuple of ndarray
         The indices of the held-out entries, per mode. Empty for a sparse tensor.
     passes : float
+    loss, held_out_loss : ndarray or None
+        Under a loss other than least squares: its mean over all entries, and over the held-out
+        ones. The suggestion then follows these, and the table shows them in place of the errors.
     """
 
     rank: int
@@ -69,13 +72,17 @@ class RankSelection:
     models: Mapping[int, CPModel] = field(default_factory=dict)
     held_out: tuple[Array, ...] = ()
     passes: float = 0.0
+    loss: Array | None = None
+    held_out_loss: Array | None = None
 
     def plot(self) -> Any:
         """Draw the four measures against the rank, and return the axes."""
         return plot.selection(self)
 
     def _rows(self) -> list[tuple[str, ...]]:
-        columns = self.error, self.held_out_error, self.core_consistency, self.agreement
+        fit: Any = self.error, self.held_out_error
+        fit = fit if self.loss is None else (self.loss, self.held_out_loss)
+        columns = *fit, self.core_consistency, self.agreement
         return [
             (
                 str(rank),
@@ -88,19 +95,24 @@ class RankSelection:
             for rank, error, held, consistency, agreement in zip(self.ranks, *columns)
         ]
 
+    def _header(self) -> tuple[str, ...]:
+        name = "error" if self.loss is None else "loss"
+        return "rank", name, f"held-out {name}", "core consistency", "agreement", ""
+
     def __repr__(self) -> str:
-        widths = 4, 10, 15, 17, 10, 0
-        lines = (" ".join(map(str.rjust, row, widths)).rstrip() for row in [_HEADER, *self._rows()])
+        widths, rows = (4, 10, 15, 17, 10, 0), [self._header(), *self._rows()]
+        lines = (" ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
         return "\n".join([*lines, self.reason])
 
     def _repr_html_(self) -> str:
-        return f"{table(self._rows(), _HEADER)}<p>{self.reason}</p>"
+        return f"{table(self._rows(), self._header())}<p>{self.reason}</p>"
 
 
 def select_rank(
     x: TensorLike,
     ranks: int | Iterable[int],
     *,
+    loss: str | Loss = "squared",
     weight: TensorLike | None = None,
     nonnegative: Modes = False,
     center: Modes = None,
@@ -115,14 +127,15 @@ def select_rank(
 
     Dense data is compressed once for all ranks and starts, so that the whole call is at most five
     passes, or a few more with gaps. Sparse data, and data that is nearly all gaps, is read by
-    every fit.
+    every fit. So is any data under another `loss`, whose open settings, such as Huber's threshold,
+    the highest rank estimates for all.
 
     Parameters
     ----------
     x : array or path
     ranks : int or iterable of int
         The ranks to try. An integer means all from 1 to it.
-    weight, nonnegative, center, scale, memory, seed, progress
+    loss, weight, nonnegative, center, scale, memory, seed, progress
         As for `cp`.
     starts : int
         For each rank; at least 2.
@@ -142,41 +155,41 @@ def select_rank(
     ranks = tuple(sorted({options.integer(rank, "Each of ranks") for rank in ranks}))
     if not ranks:
         raise ValueError("ranks is empty. Give the ranks to try, such as range(1, 9).")
-    starts, seed = options.integer(starts, "starts", 2), options.seed(seed)
+    starts = options.integer(starts, "starts", 2)
     if holdout is not None and not 0 < options.number(holdout, "holdout") <= 0.5:
         raise ValueError(f"holdout must be above 0 and at most 0.5, not {holdout}.")
-    job = Job(x, "select_rank", memory)
-    tensor, meter, positive = job.tensor, job.tensor.meter, job.modes(nonnegative, "nonnegative")
-    center, scale = job.modes(center, "center"), job.modes(scale, "scale")
+    controls = options.Controls(
+        center, scale, None, None, None, seed, memory, None, None, None, weight
+    )
+    job = Fit(x, "cp", "auto", controls)
+    tensor, meter, center, scale = job.tensor, job.tensor.meter, job.center, job.scale
+    tensor.name = "select_rank"
     kept = (sum(ranks) + starts * ranks[-1]) * sum(tensor.shape)
     tensor.budget.require(8 * kept, "models of these ranks")
-    weights = Weighting() if weight is None else weighting(weight, tensor, job.labels)
-    held = Holdout(tensor, holdout, seed)
-    problem = CpProblem(
-        ranks[-1], seed, starts, None, Penalties(dict.fromkeys(positive, NonNegative()))
-    )
+    problem = cp_problem(job, ranks[-1], starts, None, nonnegative, None, 0.0, None, None, loss)
+    held = Holdout(tensor, holdout, job.seed)
 
     shown = interactive() if progress is None else progress
     bar = tqdm(total=len(ranks), desc="select_rank", unit="rank", leave=False, disable=not shown)
     meter.watcher = lambda passes: bar.set_postfix_str(f"{passes:.1f} passes", bar.n == 0)
-    forms, agreement = [], []
+    forms, matches = list[Kruskal](), list[list[float]]()
     with serial_blas(), bar:
         small = not tensor.is_sparse and tensor.is_small
         if small:
             tensor = Job(_loaded(tensor), memory=memory).tensor
-        weighing = Weighing(weights, tensor, problem)
+        weighing = Weighing(job.weighting, tensor, problem)
         tensor = weighing.data
         units = prepare(held.hidden(tensor), center, scale, weighing.measured).preprocessing
         tensor = weighing.absorbed(units.apply(tensor) if center or scale else tensor)
         trial = trials(tensor, held, problem, _FREE_PASSES if small else _PASSES)
-        for rank in ranks:
-            best, *others = trial(replace(problem, rank=rank))
-            forms.append(best)
-            agreement.append(np.median([factor_match_score(best, other) for other in others]))
+        for rank in reversed(ranks):
+            found = trial(replace(problem, rank=rank))
+            problem = replace(problem, loss=found.loss)
+            forms, matches = [found.model, *forms], [found.matches, *matches]
             bar.update()
         masks = coverage.survey(tensor).unobserved if tensor.has_gaps else ()
-        verdict = judge(tensor, forms, held)
-    if np.isnan(verdict.held_out_error).any():
+        verdict, costs = _judged(tensor, forms, problem.loss, held)
+    if np.isnan(verdict.held_out_error if costs is None else costs.held_out_loss).any():
         raise ValueError(
             "No held-out entry was observed. The tensor has too few, or raise holdout."
         )
@@ -190,14 +203,37 @@ def select_rank(
             labels=job.labels,
             preprocessing=units,
             unobserved=(*masks, *weighing.left_out),
-            weighting=weights.kept(tensor.shape),
-            nonnegative=positive,
+            weighting=job.weighting.kept(tensor.shape),
+            nonnegative=problem.nonnegative,
+            loss=problem.loss,
         )
         for rank, form, error in zip(ranks, forms, verdict.error)
     }
-    measures = verdict.error, verdict.held_out_error, verdict.consistency, np.array(agreement)
-    suggestion = _suggest(ranks, verdict, np.array(agreement))
-    return RankSelection(*suggestion, ranks, *measures, models, held.places, round(meter.passes, 9))
+    agreement = np.array([np.median(each) for each in matches])
+    return RankSelection(
+        *_suggest(ranks, verdict, costs, agreement),
+        ranks,
+        verdict.error,
+        verdict.held_out_error,
+        verdict.consistency,
+        agreement,
+        models,
+        held.places,
+        round(meter.passes, 9),
+        *(costs or ())[:2],
+    )
+
+
+def _judged(
+    tensor: BlockedTensor, forms: list[Kruskal], loss: Loss | None, held: Holdout
+) -> tuple[Verdict, Losses | None]:
+    verdict = judge(tensor, forms, held)
+    if loss is None:
+        return verdict, None
+    costs = losses(tensor, forms, loss, held)
+    if loss.has_link:  # the factors do not multiply out to the data
+        verdict = verdict._replace(consistency=np.full(len(forms), np.nan))
+    return verdict._replace(error=costs.error, held_out_error=costs.held_out_error), costs
 
 
 def _loaded(tensor: BlockedTensor) -> Array:
@@ -209,11 +245,13 @@ def _with_nan(tile: Tile) -> list[Array]:
     return [np.where(tile.seen, tile.values / tile.unit, np.nan)]
 
 
-def _suggest(ranks: tuple[int, ...], verdict: Verdict, agreement: Array) -> tuple[int, str]:
-    losses = verdict.held_out_error**2
-    gains = np.subtract.outer(losses, losses)
-    noise = np.maximum(_STANDARD_ERRORS * verdict.doubt, _LEAST_GAIN * losses[:, None])
-    beaten = ((gains > noise) & (losses[:, None] > _EXACT**2)).any(axis=1)
+def _suggest(
+    ranks: tuple[int, ...], verdict: Verdict, costs: Losses | None, agreement: Array
+) -> tuple[int, str]:
+    held = verdict.held_out_error**2 if costs is None else costs.held_out_loss
+    noise = np.maximum(_STANDARD_ERRORS * (costs or verdict).doubt, _LEAST_GAIN * held[:, None])
+    beaten = (np.subtract.outer(held, held) > noise).any(axis=1)
+    beaten &= verdict.held_out_error > _EXACT
     enough = int(np.argmin(beaten))  # the first rank that none predicts clearly better than
     # Similar columns in any one mode ruin core consistency, so starts that agree count as much.
     sound = ((verdict.consistency >= _CONSISTENT) | (agreement >= _AGREED))[: enough + 1]

@@ -1,11 +1,13 @@
 """Choosing a CP rank."""
 
+import re
+
 import dask.array as da
 import numpy as np
 import pytest
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import Counted, true_error
+from oracles import Counted, dense, true_error
 
 import dtensor as dt
 from benchmarks import datasets
@@ -117,6 +119,40 @@ def test_weights_decide_the_rank(shape):
     error = np.linalg.norm(roots * (x - model.to_numpy())) / np.linalg.norm(roots * x)
     assert found.error[1] == model.error == pytest.approx(error) == model.score(x)
     assert error < 0.105
+
+
+@pytest.mark.parametrize(
+    ("loss", "stored"),
+    [("poisson", False), ("poisson", True), ("bernoulli", False), ("huber", False)],
+)
+def test_ranks_are_fitted_and_judged_by_the_loss(loss, stored):
+    rng = np.random.default_rng(0)
+    mean = dense((np.ones(2), [rng.gamma(0.6, 1.5, (n, 2)) for n in (20, 16, 14)]))
+    spikes = 300 * (rng.random(mean.shape) < 0.05)
+    x = {
+        "poisson": rng.poisson(mean),
+        "bernoulli": rng.random(mean.shape) < mean / (1 + mean),
+        "huber": mean + rng.normal(0, 0.1, mean.shape) + spikes,
+    }[loss] * 1.0
+    given = pytest.importorskip("sparse").COO(x) if stored else x
+    found = select_rank(given, 3, loss=loss, starts=2, holdout=0.2)
+    assert found.rank == 2
+    assert "held-out loss" in repr(found)
+    for i, model in enumerate(found.models.values()):
+        assert model.loss == found.models[1].loss
+        each = model.loss.value(x, dense(model))
+        assert found.loss[i] == pytest.approx(each.mean()) == model.score(given)
+        assert found.error[i] == pytest.approx(true_error(x, (model.to_numpy(), [None] * 3)))
+        if not stored:
+            assert found.held_out_loss[i] == pytest.approx(each[found.held_out].mean())
+
+
+def test_a_held_out_entry_outside_the_domain_is_named():
+    x = np.ones((6, 5, 4))
+    index = tuple(int(each[0]) for each in select_rank(x, 1, starts=2).held_out)
+    x[index] = -1
+    with pytest.raises(ValueError, match=re.escape(f"-1 at index {index}")):
+        select_rank(x, 2, loss="poisson")
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1e200])

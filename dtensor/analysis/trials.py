@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.blocked.holdout import Holdout
 from dtensor.kernels.forms import Kruskal, Tucker
+from dtensor.kernels.matching import match
 from dtensor.kernels.products import Array, unfold
 from dtensor.kernels.reading import GapFound
 from dtensor.kernels.sparse import Entries
-from dtensor.solvers import copies, costs, fills
+from dtensor.objectives import settled
+from dtensor.objectives.losses import Loss
+from dtensor.solvers import copies, costs, glimpses, slopes
 from dtensor.solvers.cp.default import DefaultCp
-from dtensor.solvers.driver import State
+from dtensor.solvers.driver import Run, State, iterate
+from dtensor.solvers.generalized import GeneralizedCp
 from dtensor.solvers.pipeline import Tuning
 from dtensor.solvers.problem import CpProblem
 from dtensor.solvers.target import Target
@@ -23,12 +28,24 @@ from dtensor.solvers.tucker.subspace import SubspaceIteration
 _EXCESS = 0.1
 _MOST_PARAMETERS = 0.25  # per entry; beyond it a Tucker model fills holes poorly
 
-Trial = Callable[[CpProblem], list[Kruskal]]
-"""From a problem to the ends of its starts, in the data's units and the best first."""
+
+class Outcome(NamedTuple):
+    model: Kruskal
+    """Of the best start, in the data's units."""
+    matches: list[float]
+    """Of the other starts with it."""
+    loss: Loss | None = None
+    """With the settings that the fit estimated."""
+
+
+Trial = Callable[[CpProblem], Outcome]
 
 
 def trials(tensor: BlockedTensor, held: Holdout, largest: CpProblem, passes: int) -> Trial:
     """Fits on one shared compression, made in `passes`, wherever that stands for the data."""
+    if loss := largest.loss:
+        tensor.attempt(lambda: slopes.census(tensor, loss))  # no fit checks what is held
+        return _on_data(held.hidden(tensor), held)
     ranks = [min(largest.rank, n) for n in tensor.shape]
     parameters = math.prod(ranks) + sum(r * n for r, n in zip(ranks, tensor.shape))
     complete = not tensor.is_sparse and not tensor.has_gaps
@@ -48,9 +65,9 @@ def trials(tensor: BlockedTensor, held: Holdout, largest: CpProblem, passes: int
 
 def _filled(training: BlockedTensor, largest: CpProblem) -> copies.Copy | None:
     """The default fit's copy, to which held-out entries are just more gaps."""
-    coverage.survey(training)
+    coverage.survey(training, largest.rank)
     layout = DefaultCp(training, largest).layout
-    return fills.fill(training, layout, largest.seed) if layout.widths else None
+    return glimpses.first_copy(training, layout, largest.seed) if layout.widths else None
 
 
 def _compress(
@@ -103,18 +120,27 @@ def _on_data(training: BlockedTensor, held: Holdout) -> Trial:
     # Zeros in place of a share of the entries shrink the model by that share.
     thinning = 1.0 if training.has_gaps else 1 - held.share
 
-    def fits(problem: CpProblem) -> list[Kruskal]:
+    def fits(problem: CpProblem) -> Outcome:
         training.load()
         if training.has_gaps:
             coverage.survey(training)
-        return [model.times(1 / thinning) for model in _fits(training, None, problem)]
+        found = _under_loss(training, problem) if problem.loss else _fits(training, None, problem)
+        return found._replace(model=found.model.times(1 / thinning))
 
     return lambda problem: training.attempt(partial(fits, problem))
 
 
-def _fits(training: BlockedTensor, copy: copies.Copy | None, problem: CpProblem) -> list[Kruskal]:
+def _fits(training: BlockedTensor, copy: copies.Copy | None, problem: CpProblem) -> Outcome:
     solver = DefaultCp(training, problem)
     target = Target.of(training) if copy is None else copy.target
     walks = solver.trials(target, copy, Tuning())
-    walks.sort(key=lambda walk: walk.objective[0])
-    return [walk.model.times(1 / training.scale) for walk in walks]
+    best, *others = (walk.model for walk in sorted(walks, key=lambda walk: walk.objective[0]))
+    return Outcome(best.times(1 / training.scale), [match(best, other) for other in others])
+
+
+def _under_loss(training: BlockedTensor, problem: CpProblem) -> Outcome:
+    solver, run = GeneralizedCp(training, problem), Run()
+    state = iterate(solver, solver.tol, solver.max_sweeps, run)
+    matches = [each for _, each in sorted(run.starts)[1:]]
+    loss = settled(problem.loss, state.record)
+    return Outcome(state.form.times(1 / training.scale), matches, loss)

@@ -67,7 +67,7 @@ def _coupling(sea: Array | None, columns: Factors) -> Callable[[Array], Array]:
     if (size := math.prod(widths)) > _MOST_COUPLED:
         return lambda core: core
     pairs = [(f[:, :, None] * f[:, None]).reshape(len(f), -1) for f in varying]
-    gram = project(sea.squeeze(), pairs).reshape(np.repeat(widths, 2))
+    gram: Array = project(sea.squeeze(), pairs).reshape(np.repeat(widths, 2))
     gram = gram.transpose(*range(0, gram.ndim, 2), *range(1, gram.ndim, 2)).reshape(size, size)
     values, vectors = np.linalg.eigh(gram)
     kept = values > 1e-12 * values[-1]
