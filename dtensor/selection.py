@@ -177,6 +177,7 @@ def select_rank(
         small = not tensor.is_sparse and tensor.is_small
         if small:
             tensor = Job(_loaded(tensor), memory=memory).tensor
+            tensor.time = job.tensor.time
         weighing = Weighing(job.weighting, tensor, problem)
         tensor = weighing.data
         units = prepare(held.hidden(tensor), center, scale, weighing.measured).preprocessing

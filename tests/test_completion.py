@@ -61,6 +61,17 @@ def test_singleshot_fills_a_field_with_a_large_mean(fraction, start):
     assert_fills(dt.tucker(x, 3, method=dt.Singleshot(fraction, start=start)), signal, x, 0.03)
 
 
+@pytest.mark.parametrize("method", ["singleshot", "singleshot-inexact"])
+def test_non_negative_singleshot_fills_gaps(method):
+    rng = np.random.default_rng(0)
+    signal = dense((rng.random((2, 2, 2)), [rng.random((n, 2)) ** 2 for n in (20, 16, 12)]))
+    signal[:, :5, :4] = np.nan
+    x = np.where(rng.random(signal.shape) < 0.3, np.nan, signal + rng.normal(0, 0.01, signal.shape))
+    model = dt.tucker(x, 2, method=method, nonnegative=True)
+    assert_fills(model, signal, x, 0.004)
+    assert min(a.min() for a in (model.core, *model.factors)) >= 0
+
+
 @pytest.mark.parametrize(("fraction", "each"), [(1, 2), (0.25, 0.5)])
 def test_gaps_cost_a_sweep_of_singleshot_no_extra_read(fraction, each):
     x, reads = field("tucker")[1], []

@@ -63,6 +63,22 @@ def test_land_is_found_when_time_comes_last_and_is_named_late():
         assert_fills(stream.model, signal)
 
 
+def test_with_a_time_dimension_land_may_begin_in_any_block_and_clouds_are_filled():
+    xr = pytest.importorskip("xarray")
+    signal, x = (a[..., ::-1] for a in field())
+    x[5:8, 10:] = np.nan
+    x = xr.DataArray(x, dims=("time", "lat", "lon"))
+    stream = dt.OnlineTucker(3).partial_fit(x[..., :8], "lon").partial_fit(x[..., 8:], "lon")
+    assert_fills(stream.model, signal)
+
+
+def test_a_stream_with_land_may_be_non_negative():
+    signal, x = field()
+    model = dt.OnlineTucker(3, nonnegative=[0]).partial_fit(x[:18]).partial_fit(x[18:]).model
+    assert_fills(model, signal)
+    assert model.factors[0].min() >= 0
+
+
 def test_what_is_seen_later_is_no_longer_land():
     signal, x = field(land=False)
     x[:18, :7, :6] = x[:18, 12] = x[20] = signal[20] = np.nan

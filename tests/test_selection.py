@@ -99,7 +99,7 @@ def test_gappy_data_is_read_a_few_times_for_all_ranks(kind):
     source = Counted(x, (30, 35, 20))
     found = select_rank(source.dask, 4, starts=2)
     assert found.rank == 3
-    assert source.passes - 1e-6 <= found.passes <= 13
+    assert source.passes - 1e-6 <= found.passes <= 6
     assert found.error[2] == pytest.approx(true_error(x, found.models[3]))
     assert found.error[2] <= 1.01 * 0.05 / 20
     assert np.isnan(found.models[3][0, 0, 0]) == (kind == "land")

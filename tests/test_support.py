@@ -15,7 +15,7 @@ HEAD, _, *ROWS = (
     for line in PAGE.read_text().splitlines()
     if line.startswith("|")
 )
-ONLY = {"max_error": "tucker", "l1": "cp", "fixed": "cp"}
+ONLY = {"max_error": "tucker", "l1": "cp", "fixed": "cp", "constraints": "cp"}
 CELLS = [
     (*row[:2], need, bool(cell))
     for row in ROWS
@@ -86,16 +86,24 @@ def fixed(fit):
     assert congruence(fit(X, 2, fixed={0: other}).factors[:1], [other]) == pytest.approx(1)
 
 
-CHECKS = {
-    check.__name__: check
-    for check in (gaps, weight, sparse_input, nonnegative, max_error, init, ridge, l1, fixed)
-}
+def constraints(fit):
+    factor = fit(X[:20, :20, :20], 2, constraints={0: "orthogonal"}).factors[0]
+    assert abs(factor[:, 0] @ factor[:, 1]) < 1e-9
+
+
+def loss(fit):
+    x = X[:20, :20, :20]
+    spikes = 5 * (np.random.default_rng(0).random(x.shape) < 0.01)
+    assert true_error(x, fit(x + spikes, 2, loss=dt.Huber(0.01), tol=1e-3)) < 0.05
+
+
+CHECKS = {name: globals()[name.replace(" ", "_")] for name in HEAD[2:]}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("call", "method", "need", "supported"), CELLS)
 def test_cell(call, method, need, supported):
-    check, fit = CHECKS[need.replace(" ", "_")], partial(getattr(dt, call), method=method)
+    check, fit = CHECKS[need], partial(getattr(dt, call), method=method)
     if supported:
         check(fit)
     else:
@@ -113,7 +121,9 @@ def test_every_method_takes_weights_that_are_a_product(call, method):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("option", ["weight", "nonnegative", "init", "ridge", "l1", "fixed"])
+@pytest.mark.parametrize(
+    "option", ["weight", "nonnegative", "init", "ridge", "l1", "fixed", "constraints", "loss"]
+)
 def test_a_check_fails_if_its_option_is_ignored(option):
     def ignoring(x, rank, **options):
         options.pop(option, None)

@@ -172,8 +172,9 @@ def _refitted(
 
 
 def _fitted(tensor: BlockedTensor, plan: growth.Plan) -> Tucker:
-    coverage.survey(_kept(tensor))
-    solver = choice.default(tensor, TuckerProblem(capped(plan.ranks, tensor.shape), plan.seed))
+    ranks = capped(plan.ranks, tensor.shape)
+    coverage.survey(_kept(tensor), max(rank or 0 for rank in ranks))
+    solver = choice.default(tensor, TuckerProblem(ranks, plan.seed))
     return iterate(solver, plan.tol, _SWEEPS).form.times(1 / tensor.scale)
 
 
@@ -195,6 +196,7 @@ def _beside(tensor: BlockedTensor, values: Any) -> BlockedTensor:
     """A tensor with gaps, under the same budget."""
     other = BlockedTensor(as_source(values, tensor.budget.tile(2)), tensor.budget)
     other.accept_gaps()
+    other.time = tensor.time
     return other
 
 

@@ -79,8 +79,8 @@ class Unseen:
         modes, shape = range(len(self.shape)), list(self.shape)
         shape[mode] += block.shape[mode]
         slices = {m: join([self.slices, block.slices], m, [m]) for m in modes}
-        pair = self.fibres, block.fibres
-        fibres = {m: join(pair, m, _across(m, modes)) for m in self.watched(mode)}
+        pair, watched = (self.fibres, block.fibres), [*self.watched(mode), *block.fibres]
+        fibres = {m: join(pair, m, _across(m, modes)) for m in watched}
         return Unseen(tuple(shape), self.missing + block.missing, _any(slices), _any(fibres))
 
     def watched(self, mode: int) -> list[int]:
@@ -96,6 +96,8 @@ def census(tensor: BlockedTensor, mode: int, past: Unseen | None) -> tuple[Unsee
     """What a dense block along `mode` leaves unseen, and its norm, from one pass."""
     modes, shape = range(tensor.ndim), tensor.shape
     watched = past.watched(mode) if past else sorted(modes, key=lambda m: (m != mode, -shape[m]))
+    if (time := tensor.time) is not None and not (past and time == mode):
+        watched = [time]  # land is fixed in time, and may begin in any block along another mode
     along, needed = [], 0
     for m in watched if tensor.ndim > 2 else ():
         if tensor.budget.allows(needed := needed + 8 * tensor.size // shape[m]):
