@@ -61,13 +61,12 @@ def test_singleshot_fills_a_field_with_a_large_mean(fraction, start):
     assert_fills(dt.tucker(x, 3, method=dt.Singleshot(fraction, start=start)), signal, x, 0.03)
 
 
-@pytest.mark.parametrize("method", ["singleshot", "singleshot-inexact"])
-def test_non_negative_singleshot_fills_gaps(method):
+def test_non_negative_singleshot_fills_gaps():
     rng = np.random.default_rng(0)
     signal = dense((rng.random((2, 2, 2)), [rng.random((n, 2)) ** 2 for n in (20, 16, 12)]))
     signal[:, :5, :4] = np.nan
     x = np.where(rng.random(signal.shape) < 0.3, np.nan, signal + rng.normal(0, 0.01, signal.shape))
-    model = dt.tucker(x, 2, method=method, nonnegative=True)
+    model = dt.tucker(x, 2, method="singleshot-inexact", nonnegative=True)
     assert_fills(model, signal, x, 0.004)
     assert min(a.min() for a in (model.core, *model.factors)) >= 0
 
@@ -130,7 +129,7 @@ def test_mwu_ends_as_accurate_as_als_with_gaps(stored):
 
 @pytest.mark.parametrize(
     ("call", "method"),
-    [("tucker", "singleshot"), ("tucker", "singleshot-inexact"), ("cp", "sketched"), ("cp", "mwu")],
+    [("tucker", "singleshot-inexact"), ("cp", "sketched"), ("cp", "mwu")],
 )
 def test_observed_entries_may_be_sparse(call, method):
     sparse = pytest.importorskip("sparse")

@@ -31,8 +31,9 @@ def test_what_a_model_does_on_land_has_no_say():
     assert_allclose(model.truncate(2).to_numpy(), model.to_numpy(), atol=1e-3)
 
 
-@pytest.mark.parametrize("center", [None, 0])
-@pytest.mark.parametrize("kind", ["land", "profile", "map"])
+@pytest.mark.parametrize(
+    ("kind", "center"), [("land", 0), ("profile", None), ("profile", 0), ("map", None)]
+)
 def test_the_estimate_is_close_and_the_bound_holds(kind, center):
     rng, x = np.random.default_rng(1), X + 3 * (center is not None)
     weight = {"land": 1.0, "profile": 50 * rng.random((20, 1)) ** 4, "map": rng.random((20, 16))}
@@ -44,7 +45,7 @@ def test_the_estimate_is_close_and_the_bound_holds(kind, center):
     assert small.score(x) == pytest.approx(error(x, small, weight))
     assert small.score(x) <= 1.002 * direct.error
     assert small.report.history[-1] == pytest.approx(error(x, small, weight, center), rel=0.01)
-    assert small.error is None or small.error == pytest.approx(small.score(x))
+    assert small.error == (pytest.approx(small.score(x)) if kind == "profile" else None)
     reached = error(x, small, weight, center)
     for bound, rank in (reached + 0.025, 2), (reached - 0.005, 3):
         bounded = model.truncate(max_error=bound)

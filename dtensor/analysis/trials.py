@@ -26,6 +26,7 @@ from dtensor.solvers.target import Target
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 
 _EXCESS = 0.1
+_LOSS_TOL, _LOSS_SWEEPS = 1e-5, 15  # ranks differ by far more, and surplus components only crawl
 _MOST_PARAMETERS = 0.25  # per entry; beyond it a Tucker model fills holes poorly
 
 
@@ -140,7 +141,8 @@ def _fits(training: BlockedTensor, copy: copies.Copy | None, problem: CpProblem)
 
 def _under_loss(training: BlockedTensor, problem: CpProblem) -> Outcome:
     solver, run = GeneralizedCp(training, problem), Run()
-    state = iterate(solver, solver.tol, solver.max_sweeps, run)
+    solver.tol = _LOSS_TOL
+    state = iterate(solver, solver.tol, _LOSS_SWEEPS, run)
     matches = [each for _, each in sorted(run.starts)[1:]]
     loss = settled(problem.loss, state.record)
     return Outcome(state.form.times(1 / training.scale), matches, loss)

@@ -38,6 +38,7 @@ from dtensor.solvers.tucker.truncation import compressed, core_shape
 
 INNER_STEPS = 10
 _SKETCH_PASSES = 3  # the fewest that find an event which the first sample missed
+_GAPPY_SWEEPS = 8  # at most; gradient steps would take far longer to mend a poor fill
 _SLABS_PER_DRAW = 8  # more and thinner ones would only make more tasks
 _DIVERGED = 1e8  # times the data's squared norm
 _START, _DRAW = range(2)  # independent random streams
@@ -138,7 +139,7 @@ class Exact(Solver):
             return sweeps
         if tensor.has_gaps:
             start = DefaultTucker(tensor, self.problem).outline()
-            return sweeps.after(start._replace(sweeps=1))
+            return sweeps.after(start)
         return sweeps.after(SubspaceIteration(tensor, ranks, self.seed).outline())
 
     def sweep(self, state: State | None, number: int) -> State:
@@ -188,12 +189,12 @@ class Exact(Solver):
         return State(model, math.sqrt(distance / (tensor.energy or 1)), exact=False)
 
     def gappy_start(self) -> State:
-        """The default's first model, unless `init` is one. Projections take gaps for zeros."""
+        """A few sweeps of the default, unless `init` is one. Projections take gaps for zeros."""
         default = DefaultTucker(self.tensor, self.problem)
         if self.problem.init_core is not None:
             return State(default.given(), math.inf, exact=False)
         with noting(None):
-            state = default.sweep(None, 0)
+            state = iterate(default, default.tol, _GAPPY_SWEEPS)
         return State(state.form, state.error, state.exact)
 
     def draw(self, mode: int | None, shape: Any) -> Any:
