@@ -147,7 +147,7 @@ def test_a_finished_fit_only_checks_the_data(values, tmp_path):
     first = dt.cp(Job(values).x, 3, method="als", checkpoint=tmp_path / "c")
     before, again = snapshot(tmp_path), Job(values)
     same(first, dt.cp(again.x, 3, method="als", checkpoint=tmp_path / "c"), 0)
-    assert 1 < again.passes < 1.1 < first.report.passes
+    assert 1 < again.passes < 1.1 < first.report.sweeps
     assert snapshot(tmp_path) == before
 
 

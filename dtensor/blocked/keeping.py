@@ -40,9 +40,10 @@ def capacity(
 class Keeper:
     """The client's side of the shelves: how much they may hold, and which tiles are on which."""
 
-    def __init__(self, source: Source, solver: int) -> None:
-        """`solver` is the memory that the fit needs between passes."""
-        self.source, self.solver = origin(source), solver
+    def __init__(self, source: Source, budget: Budget) -> None:
+        self.source, self.budget = origin(source), budget
+        self.solver = 0
+        """The bytes that the fit needs between passes."""
         self.shelf = Shelf()
         """This process's."""
         self.shelves: dict[str, Any] = {}
@@ -53,6 +54,13 @@ class Keeper:
         self._tiles: Tiles | None = None
         self._holders: dict[int, str] = {}
         self._settled = False
+
+    def reserve(self, nbytes: int, passes: float) -> None:
+        """Leave room for a solver that needs `nbytes`, and usually takes so many passes."""
+        self.solver = nbytes
+        self.shelf.trim(max(self.budget.aim - nbytes, 0))
+        if passes <= 1 and not self._settled:
+            self.limit(0)
 
     def limit(self, nbytes: int) -> None:
         """Room that one pass has needed is never taken again."""

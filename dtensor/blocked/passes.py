@@ -58,9 +58,12 @@ class Meter:
         return self.passes - self.spared
 
     @contextmanager
-    def keeping(self, source: Source, solver: int) -> Iterator[None]:
-        """Keep as much of `source` as the budget holds, beside `solver` bytes."""
-        self.keeper = keeper = Keeper(source, solver)
+    def keeping(self, source: Source, budget: Budget) -> Iterator[None]:
+        """Keep as much of `source` as the budget holds, for later passes."""
+        if source.local or source.sparse:
+            yield
+            return
+        self.keeper = keeper = Keeper(source, budget)
         try:
             yield
         finally:

@@ -14,6 +14,7 @@ from dtensor.kernels.products import Array, Box
 MOST_SHARE = 0.25
 _USUAL_SHARE = 1 / 16
 _MOST_PENCILS = 16  # that a sample needs; it reads up to four times as many
+_TASKS, _LEAST_BYTES = 1024, 2**22  # of a sample's tiles, so that many workers can share it
 _RUN = 8  # neighbours in memory come with the same cache line
 
 
@@ -39,7 +40,7 @@ def _largest_pencil(edges: Sequence[Array], mode: int) -> float:
 
 
 def _sampling_grid(source: Source, mode: int, share: float) -> list[Array]:
-    """A grid of whole chunks, of which few rows hold `share` of the fibres. Each row is a task."""
+    """A grid of whole chunks, of which few rows hold `share` of the fibres."""
     edges = list(source.edges)
     for m in (m for m in reversed(source.axes) if m != mode):
         while len(edges[m]) > 2 and _largest_pencil(edges, mode) < share / _MOST_PENCILS:
@@ -75,6 +76,7 @@ def choose_fibres(
     needed = math.ceil(count * available / total)
     wanted = max(needed, min(int(available * _USUAL_SHARE), 4 * needed), 1)
     depth = source.size * source.dtype.itemsize / available / tile_bytes
+    depth = max(depth, min(_TASKS / wanted, depth * tile_bytes / _LEAST_BYTES))
     cuts = [math.ceil(depth) if m == mode else 1 for m in range(len(source.shape))]
     along = [box[mode] for box in tiles(source, cuts)]
     pencils, boxes, read = {}, [], 0

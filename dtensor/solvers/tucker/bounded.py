@@ -63,12 +63,17 @@ class ErrorBounded(SubspaceIteration):
     ) -> None:
         """`ranks` are those to try first."""
         super().__init__(tensor, ranks, seed, init)
-        self.max_error = max_error
+        self._bound = max_error
         self.sizes = [rank and size for rank, size in zip(ranks, tensor.shape)]
         if not can_subtract(tensor, max_error**2 / 4):
             tensor.require_double()
         while not self._fits(self.ranks) and max(r or 0 for r in self.ranks) > 1:
             self.ranks = [rank and (rank + 1) // 2 for rank in self.ranks]
+
+    @property
+    def max_error(self) -> float:
+        """Of the norm with the fills of stray gaps, which the user's bound leaves out."""
+        return self._bound * self.tensor.observed_norm
 
     def sweep(self, state: State | None, number: int) -> State:
         new = self._sweep_or_jump(state, number)
