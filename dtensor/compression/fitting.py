@@ -101,9 +101,8 @@ def _decompose(
     if chunk.gaps is None and np.count_nonzero(lowest) < 0.1 * lowest.size:
         return factors, core
     moved = x.copy()
-    for level, stride in (
-        [(2.5, 2.5)] if x.size > choice.LARGE else [(3, 2.5), (2, 1.8), (1.5, 1.8)]
-    ):
+    rounds = [(2.5, 2.5)] if x.size > choice.LARGE else [(3, 2.5), (2, 1.8), (1.5, 1.8)]
+    for level, stride in rounds:
         core = core.copy() if core is x or core is moved else core
         _shrink(core.reshape(-1), core.dtype.type(level * step))
         smooth = bases.synthesise(core, factors)

@@ -53,8 +53,6 @@ def write(
     folder: Folder,
     name: str,
 ) -> Written:
-    if folder.is_local and not os.path.isdir(folder.root):
-        raise FileNotFoundError(f"A worker cannot see {folder}. Write to storage that all share.")
     content, count, errors = chunks.encode(values, pointwise, bound, fills)
     put(folder, "/".join([name, "c", *map(str, index)]), content)
     return Written(len(content), count, errors)
@@ -63,5 +61,7 @@ def write(
 def put(folder: Folder, key: str, content: bytes) -> None:
     path = f"{folder.root}/{key}"
     if folder.is_local:
+        if not os.path.isdir(folder.root):
+            raise FileNotFoundError(f"Cannot see {folder}. All workers must share that storage.")
         os.makedirs(os.path.dirname(path), exist_ok=True)
     retried(lambda: folder.fs.pipe_file(path, content), f"Cannot write {folder}")

@@ -100,6 +100,8 @@ def _refuse(file: Path, column: Any, bad: Any, advice: str) -> None:
 
 
 def _labels(pd: Any, file: Path, column: Any, decimal: str | None) -> Any:
+    if column.empty:
+        return column
     codes, names = pd.factorize(column)
     text = pd.Series(names)
     numbers = text.str.replace(",", ".") if decimal == "," else text
