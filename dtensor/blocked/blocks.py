@@ -78,8 +78,7 @@ def without_strays(values: Any, box: Box, most: int) -> tuple[Array, Array] | No
     )
     if not (near := seen.any(axis=0)).all():
         fills[~near] = fills[near].mean() if near.any() else 0
-    filled = np.array(values, order="K")
-    filled[places] = fills
+    filled = with_values(values, places, fills)
     places = tuple(index + rows.start for index, rows in zip(places, box))
     return filled, np.column_stack([*places, fills.astype(values.dtype)])
 

@@ -13,6 +13,7 @@ from dtensor.blocked.tensor import BlockedTensor, Gaps
 from dtensor.kernels import cells
 from dtensor.kernels.cells import kept_shape
 from dtensor.kernels.dense import DenseBlock, Modes
+from dtensor.kernels.gaps import empty_like
 from dtensor.kernels.products import Array, energy
 from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries
@@ -49,9 +50,11 @@ class Survey:
             plan = glimpse.Plan(tensor.shape, rank, tensor.copy_room)
             if plan.is_useful:
                 self._glimpse = plan
-                sums = totals.Part(
-                    partial(_sums, keeps[tensor.ndim :], weighted), outputs[1 + tensor.ndim :]
-                )
+                # Gaps that move are best filled first with their fibre's mean. Time is usually
+                # the longest mode, or the first.
+                timely = [_others(tensor.shape, m) for m in self.along if m in (0, self.along[0])]
+                outputs = [Output.keeping(tensor.shape, kept) for kept in timely]
+                sums = totals.Part(partial(_sums, timely, weighted), outputs)
                 self.parts += [plan.part(weighted), sums]
 
     def findings(self, answers: list[list[Array]]) -> tuple[Gaps, float, glimpse.Glimpse | None]:
@@ -71,13 +74,13 @@ class Survey:
         if self._glimpse is None:
             return gaps, squares, None
         seen = self._glimpse.result(*answers[1], slices)  # type: ignore[call-arg, arg-type]
-        for sums, masses in zip(answers[2], fibres.values()):
-            if gaps.pattern is not None and gaps.pattern.shape == sums.shape:
-                means = np.divide(
-                    sums, masses, out=np.full(sums.shape, gaps.mean), where=masses > 0
-                )
-                seen = seen._replace(means=means)
-        return gaps, squares, seen
+        if gaps.pattern is None:
+            return gaps, squares, seen
+        means = np.full(gaps.pattern.shape, gaps.mean)
+        (masses,) = (each for each in fibres.values() if each.shape == means.shape)
+        for sums in (each for each in answers[2] if each.shape == means.shape):
+            np.divide(sums, masses, out=means, where=masses > 0)
+        return gaps, squares, seen._replace(means=means)
 
 
 def unobserved(tensor: BlockedTensor) -> Sequence[Array]:
@@ -168,8 +171,8 @@ def _counts(keeps: Sequence[Modes], weighted: bool, tile: totals.Tile) -> list[A
     if weighted:
         pattern, values = tile.weighted(pattern), tile.weighted(values)
         mass, inertia = pattern.sum(), energy(pattern)
-    total = values.sum()
-    deviations = tile.values - total / (mass or 1)
+    total = cells.total(values, tile.block, ()).item()
+    deviations = np.subtract(tile.values, total / (mass or 1), out=empty_like(tile.values))
     deviations *= deviations
     deviations *= pattern
     squares = float(np.sum(values * tile.values)) if weighted else tile.squares()

@@ -5,9 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
+from dtensor.kernels import buffers
 from dtensor.kernels.dense import DenseBlock
 from dtensor.kernels.forms import Form, Tucker
-from dtensor.kernels.products import Array, boxes, energy, expand, khatri_rao, unfold, without
+from dtensor.kernels.products import (
+    Array,
+    boxes,
+    energy,
+    expand,
+    khatri_rao,
+    storage_axes,
+    unfold,
+    without,
+)
 from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries
 
@@ -32,10 +42,12 @@ def misfit(values: Array | Entries, form: Form | None, weight: float) -> Array |
     if isinstance(values, Entries):
         data = weight * values.data.astype(np.float64) - (values.evaluate(form) if form else 0)
         return values._replace(data=data, absent_missing=False)
-    difference = np.multiply(values, weight, dtype=np.float64)
-    if form is not None:
-        difference -= form.dense()
-    return _zero_filled(difference, out=difference)
+    if form is not None and weight == 1:
+        difference = np.subtract(values, model := form.dense(), out=model)
+    else:
+        difference = np.multiply(values, weight, dtype=np.float64)
+        difference -= 0 if form is None else form.dense()
+    return _zero_filled(difference, values == values, out=difference)
 
 
 def _quick_squares(values: Array) -> float:
@@ -44,10 +56,21 @@ def _quick_squares(values: Array) -> float:
     return math.nan if early else energy(values)
 
 
-def _zero_filled(values: Array, out: Array | None = None) -> Array:
-    # Unlike a masked assignment, this has no branch for scattered gaps to mispredict.
-    positive = np.fmax(values, 0)
-    return np.add(positive, np.fmin(values, 0, out=out), out=positive if out is None else out)
+def empty_like(values: Array) -> Array:
+    """In the same memory order, and recycled from tile to tile."""
+    axes = storage_axes(values.strides)
+    stored = buffers.empty([values.shape[axis] for axis in axes], values.dtype)
+    return stored.transpose(np.argsort(axes))
+
+
+def _zero_filled(values: Array, seen: Array, out: Array | None = None) -> Array:
+    # Unlike a masked assignment, a product of the bits has no branch for gaps to mispredict.
+    if values.itemsize > 8:
+        return np.where(seen, values, 0)
+    out = empty_like(values) if out is None else out
+    bits = f"i{values.itemsize}"
+    np.multiply(values.view(bits), seen, out=out.view(bits))
+    return out
 
 
 class GappyBlock(DenseBlock):
@@ -59,7 +82,8 @@ class GappyBlock(DenseBlock):
         self._raw = with_nan(values)
         self.squares = _quick_squares(self._raw)
         self.complete = self._raw.dtype.kind != "f" or not math.isnan(self.squares)
-        super().__init__(self._raw if self.complete else _zero_filled(self._raw), reading)
+        filled = self._raw if self.complete else _zero_filled(self._raw, self.observed)
+        super().__init__(filled, reading)
         self.filled = self.values
         """The values, with zeros in the gaps."""
 

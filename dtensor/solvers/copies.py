@@ -109,9 +109,8 @@ def truncated(
     """The best Tucker model of a copy, its mask filled with means, and the model's distance."""
     core = values = target.tensor.source.array
     if (mask := target.mask) is not None:
-        places = tuple(mode for mode, n in enumerate(mask.shape) if n > 1)
-        mean = core.sum(axis=places, keepdims=True) / mask.sum()
-        core = np.where(mask > 0, per_weight(core, mask), mean)
+        core = np.where(mask > 0, per_weight(core, mask), target.mean_fibre())
+        tol = max(tol, 1e-3)  # with means on land, it is only a start
     tol *= abs(target.lost) / target.weight + 1e-9 * energy(core)
     identities: list[Any] = [r and np.eye(n) for r, n in zip(ranks, core.shape)]
     warm = start and [

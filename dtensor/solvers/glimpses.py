@@ -46,7 +46,9 @@ def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: i
     if costs.is_fixed(tensor):
         decide("The mask is fixed along a mode, so it commutes with compressing that mode.")
         tensor.known_energy = None  # after centring, it may lack digits
-        bases[mode] = basis_from(tensor, glimpse.mixtures, mask, mode, widths[mode] or 0)
+        bases[mode] = basis_from(
+            tensor, glimpse.mixtures, mask, mode, widths[mode] or 0, layout.ranks[mode] or 0
+        )
         return exact_copy(tensor, bases, layout)
     # Gaps that move are first filled with the mean of their fibre.
     length, means, hints = tensor.shape[mode], np.asarray(glimpse.means), glimpse.mixtures
@@ -59,16 +61,26 @@ def masked_copy(tensor: BlockedTensor, glimpse: Glimpse, layout: Layout, seed: i
     return fills.fill(tensor, layout, seed, base=base, bases=bases)
 
 
-def basis_from(tensor: BlockedTensor, hints: Array, mask: Array, mode: int, width: int) -> Array:
+def basis_from(
+    tensor: BlockedTensor, hints: Array, mask: Array, mode: int, width: int, rank: int = 0
+) -> Array:
     """From some of the tensor's fibres along the mode; or else from some slices, and a pass."""
     rng = np.random.default_rng(mode)
     if hints.shape[mode] == tensor.shape[mode]:
-        return leading(unfold(hints, mode), width)
+        return _spanning(unfold(hints, mode), rank, width)
     root = np.sqrt(mask)
     rows = orthonormal(unfold(per_weight(hints, root), mode).T)
     rows = widen(rows, min(width, len(rows)), rng)
     against = per_weight(fold(rows.T, tensor.shape, mode), root)
-    return leading(tensor.views([None] * tensor.ndim, [(mode,)], [against])[0], width)
+    return _spanning(tensor.views([None] * tensor.ndim, [(mode,)], [against])[0], rank, width)
+
+
+def _spanning(columns: Array, rank: int, width: int) -> Array:
+    """Their leading directions: few more than the rank, if little lies beyond it."""
+    basis = leading(columns, width)
+    squares = np.square(basis.T @ columns).sum(axis=1)
+    clear = 0 < rank < width and squares[rank] < copies.CLEAR / 2 * squares[rank - 1]
+    return np.ascontiguousarray(basis[:, : rank + 2]) if clear else basis
 
 
 def exact_copy(tensor: BlockedTensor, bases: list[Array | None], layout: Layout) -> Copy:

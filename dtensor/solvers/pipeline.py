@@ -140,12 +140,17 @@ class Pipeline(Solver):
         self, target: Target, models: Sequence[Any], tuning: Tuning, trial: bool = False
     ) -> list[Walk]:
         """From each model until it converges; or in a `trial`, until it can be told from others."""
-        inner, bases = target.in_coordinates(self.free_modes())
+        anchored = target.anchored if self.ridge is None else target
+        inner, bases = anchored.in_coordinates(self.free_modes())
         walk = Walk.start(stacked([coordinates(model, bases) for model in models]))
         most, tol = self.most_steps(target), max(_TRIAL, self.tight) if trial else self.tight
         steps = max(costs.steps(target, self.columns * len(models), most), min(most, 40))
         walks = descend(self.step(inner, tuning), walk, tol, steps)
-        return [walk._replace(form=expanded(walk.form, bases)) for walk in walks]
+        walks = [walk._replace(form=expanded(walk.form, bases)) for walk in walks]
+        if anchored is target:
+            return walks
+        distances = (target.distance(walk.model, 0.0, exactly=True) for walk in walks)
+        return [walk._replace(distance=np.array([d])) for walk, d in zip(walks, distances)]
 
     def outline(self) -> Outline:
         """Gaps are taken for scattered, since only a read shows where they lie."""
@@ -288,7 +293,12 @@ class Pipeline(Solver):
         No model beats the Tucker model of its ranks, and that fits more of the noise besides.
         """
         tensor, core = self.tensor, copy.tucker.form.core
-        if copy.tucker.change or not copy.is_clear() or walk.objective[0] > walk.distance[0]:
+        if (
+            copy.tucker.change
+            or not copy.is_clear()
+            or self.cost(walk.model)
+            or self.tuning.shrinkage
+        ):
             return math.inf
         if walk.distance[0] <= 1e-26 * tensor.energy:
             return 0.0

@@ -14,6 +14,7 @@ from dtensor.kernels.products import Array, Factors, energy, only, without
 from dtensor.kernels.subspaces import outside
 from dtensor.solvers.driver import can_subtract, magnification, uncertainty
 
+_PULL = 0.01  # times the Bayesian prior that unobserved values are like the observed ones
 _DIGITS = 1e-6  # of a distance that a descent must see change, where a residual costs no read
 
 
@@ -58,6 +59,28 @@ class Target:
     def total(self) -> float:
         """The distance of the zero model."""
         return self.lost + self.weight * self.tensor.energy
+
+    def mean_fibre(self) -> Array:
+        """Of a copy with a mask."""
+        mask = np.asarray(self.mask)
+        places = tuple(mode for mode, n in enumerate(mask.shape) if n > 1)
+        return self.tensor.source.array.sum(axis=places, keepdims=True) / mask.sum()
+
+    @cached_property
+    def anchored(self) -> Self:
+        """With a very light pull towards the mean where the mask is zero.
+
+        Without it, a model grows without bound there for the last digits of its error.
+        """
+        if self.mask is None or self.mask.all() or self.lost <= 0:
+            return self
+        values, mean = self.tensor.source.array, self.mean_fibre()
+        variation = self.weight * masked_energy(values - self.mask * mean, self.mask)
+        pull = _PULL * self.lost / (variation + self.lost) * (self.mask == 0)
+        wide = Tucker(values + pull * mean, self.bases)
+        return self.copy(
+            self.tensor, wide, lost=self.lost, weight=self.weight, mask=self.mask + pull
+        )
 
     def in_coordinates(self, modes: Collection[int]) -> tuple[Self, Factors]:
         """The target for models whose factors in `modes` are coordinates, and their bases."""

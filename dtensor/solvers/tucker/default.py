@@ -149,7 +149,7 @@ class DefaultTucker(Pipeline):
 
     def first(self, copy: Copy) -> list[Tucker]:
         target, modes = copy.target, self.problem.nonnegative
-        restarts = costs.starts(target, 8 * self.columns)
+        restarts = costs.starts(target, 8 * self.columns) if target.mask is None else 0
         model = copies.truncated(target, self.ranks, None, restarts, self.rng())[0]
         if modes:
             return [nonnegative.nonnegative_start(model, modes), self._from_cp(target, copy)]
