@@ -70,7 +70,7 @@ class Survey:
         effective = min(3 * moments[0] ** 2 / moments[1], count) if moments[1] > 0 else count
         densities = float(shares.min()), mass / float(sizes[0].sum()), float(shares.max())
         pattern = _pattern(shape, masks, slices, fibres, inertia)
-        gaps = Gaps(count, total / mass, tuple(masks), densities, effective, *pattern)
+        gaps = Gaps(count, total / mass, tuple(masks), densities, effective, *pattern, mass)
         if self._glimpse is None:
             return gaps, squares, None
         seen = self._glimpse.result(*answers[1], slices)  # type: ignore[call-arg, arg-type]
@@ -147,7 +147,7 @@ def _pattern(
     fibres: dict[int, Array],
     inertia: float,
 ) -> tuple[Array | None, float, float]:
-    """The last three fields of `Gaps`, along the mode whose fibres differ the most."""
+    """`Gaps.pattern` and the two fields after it, along the mode whose fibres differ the most."""
     best: tuple[float, tuple[Array | None, float, float]] = _UNEVEN**2, (None, 0.0, 1.0)
     empty = [mask for mask in masks if sum(n > 1 for n in mask.shape) == 1]
     land = [mask.shape for mask in masks if sum(n > 1 for n in mask.shape) > 1]

@@ -59,6 +59,8 @@ class Gaps(NamedTuple):
     """How much of the gaps that pattern explains: 1 if they are fixed along its mode."""
     excess: float = 1.0
     """The most that a slice along that mode observes, over what the pattern has."""
+    mass: float = 0.0
+    """The sum of the observed entries' weights."""
 
 
 class BlockedTensor(Reader):
@@ -98,6 +100,12 @@ class BlockedTensor(Reader):
     def count(self) -> int:
         """Of observed entries. If there are gaps, they must have been surveyed."""
         return self.size if self.gaps is None else self.gaps.count
+
+    @property
+    def variation(self) -> float:
+        """The squared norm about the mean, once the gaps have been surveyed."""
+        assert self.gaps is not None
+        return max(self.energy - (self.gaps.mass or self.count) * self.gaps.mean**2, 0.0)
 
     @property
     def few_gaps(self) -> int:

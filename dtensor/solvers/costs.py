@@ -127,6 +127,11 @@ def is_thin(tensor: BlockedTensor, parameters: int) -> bool:
     return tensor.has_gaps and tensor.count < _FEW * parameters and not is_fixed(tensor)
 
 
+def noise(tensor: BlockedTensor, distance: float) -> float:
+    """Twice the squared norm of the best component of white noise, at this distance."""
+    return 2 * distance / tensor.count * sum(map(math.sqrt, tensor.shape)) ** 2
+
+
 def fits(tensor: BlockedTensor, widths: Ranks) -> bool:
     """Whether a core of these widths is no larger than the answer to a pass may be."""
     return 8 * _core(tensor, widths) <= tensor.budget.room

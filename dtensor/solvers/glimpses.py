@@ -34,7 +34,7 @@ def first_copy(tensor: BlockedTensor, layout: Layout, seed: int) -> Copy:
             if whole:
                 decide("A sample of slices, solved in memory, explains the others as well.")
                 return copy
-            if copy.target.lost < (tensor.energy - tensor.count * tensor.gaps.mean**2) / 2:  # type: ignore[union-attr]
+            if copy.target.lost < tensor.variation / 2:
                 base = stronger(copy.tucker.form, fills.TRUSTED * copy.target.lost)
     return fills.fill(tensor, layout, seed, base=base)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels.products import energy
-from dtensor.solvers import copies, costs, fills, glimpses, priors
+from dtensor.solvers import copies, costs, fills, glimpses, hiding, priors
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
@@ -262,6 +262,8 @@ class Pipeline(Solver):
             for walk in walks
         ]
         best, tuning = self.tuned(target, best, tuning)
+        if copy is not None and tensor.has_gaps:
+            best = self._unhidden(target, best, tensor.variation * target.weight)
         if copy is None:
             change = best.change[0] * self.rigour if tuning == self.tuning else math.inf
         state = replace(
@@ -358,8 +360,9 @@ class Pipeline(Solver):
         )
         change = max(gain, angle**2 / _TURNED * type(self).tol)
         if tensor.gaps is not None and not tensor.is_free:
-            variation = tensor.energy - tensor.count * tensor.gaps.mean**2
-            change = min(change, type(self).tol * close_enough(before.objective[0], variation))
+            change = min(
+                change, type(self).tol * close_enough(before.objective[0], tensor.variation)
+            )
         return change, moved
 
     def _on_data(self, old: State) -> State:
@@ -396,6 +399,7 @@ class Pipeline(Solver):
                 error = math.sqrt(value / tensor.energy)
 
         after, retuned = self.tuned(copy, self.descend(copy, [model], tuning)[0], tuning)
+        after = self._unhidden(copy, after, value - after.distance[0])
         after = after._replace(
             objective=np.array([self._objective(after.model, after.distance[0], tuning)])
         )
@@ -418,6 +422,18 @@ class Pipeline(Solver):
         if slow and tensor.has_gaps and self._is_uneven():
             return self._towards_data(state, after.model)
         return state
+
+    def _unhidden(self, copy: Target, walk: Walk, gain: float) -> Walk:
+        """Without what may hide in the gaps of a copy on which the model has made this `gain`."""
+        tensor = self.tensor
+        if not tensor.has_gaps or costs.is_fixed(tensor) or not self.orthonormal:
+            return walk
+        least = max(fills.TRUSTED * gain, 2 * costs.noise(tensor, walk.distance[0])) / copy.weight
+        model = walk.model
+        if (kept := hiding.without_local(model, least)) is model:
+            return walk
+        distance = np.array([copy.distance(kept, 0.0, exactly=True)])
+        return walk._replace(form=stacked([kept]), distance=distance, objective=distance)
 
     def _objective(self, model: Any, loss: float, tuning: Tuning) -> float:
         return loss + self.cost(model) + tuning.shrinkage * energy(model[0])

@@ -31,13 +31,16 @@ class Strength(NamedTuple):
     """The share of the other entries that is."""
     freedom: float
     """The observations that the parameters leave over."""
+    floor: float
+    """The least distance that the prior of a hidden component allows for."""
 
     @classmethod
     def of(cls, tensor: BlockedTensor, parameters: int, multiple: float) -> "Strength":
         # A larger correction for overfitting would let the prior's own bias pass for noise.
         freedom = max(tensor.count - parameters, tensor.count / 3)
         observed = coverage.survey(tensor).densities[1]
-        return cls(multiple, tensor.count / tensor.size, costs.land(tensor), observed, freedom)
+        land, floor = costs.land(tensor), 1e-4 * tensor.variation
+        return cls(multiple, tensor.count / tensor.size, land, observed, freedom, floor)
 
     def noise(self, distance: Any, seen: Array, whole: Array) -> Array:
         """For each component, the variance of an entry times the share of the prior that it gets.
@@ -46,8 +49,12 @@ class Strength(NamedTuple):
         gaps gets the full prior: if it is weak, it fits a few entries and spoils the fills.
         """
         hidden = np.clip(1 - seen / np.maximum(self.observed * whole, 1e-300), 0, 1)
-        share = min(self.multiple, 1) * (1 - self.observed) + hidden**2
-        return share * np.asarray(distance)[..., None] / self.freedom
+        share, distance = (
+            min(self.multiple, 1) * (1 - self.observed),
+            np.asarray(distance)[..., None],
+        )
+        # An exact fit has no noise, but must not let a spare component grow in the gaps.
+        return ((share + hidden**2) * distance + hidden**8 * self.floor) / self.freedom
 
 
 def cross_validated(

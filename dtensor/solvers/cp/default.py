@@ -76,7 +76,7 @@ class DefaultCp(Pipeline):
     def _faint(self, model: Kruskal, distance: float) -> tuple[Array, float]:
         tensor, mask = self.tensor, self.layout.mask
         seen = tensor.count / tensor.size if mask is None else mass(model, tensor.holding(mask))
-        noise = 2 * distance / tensor.count * sum(map(math.sqrt, tensor.shape)) ** 2
+        noise = costs.noise(tensor, distance)
         which = seen * model.weights**2 < noise
         return which & (not tensor.is_free and not which.all()), noise
 
