@@ -10,7 +10,6 @@ import dtensor as dt
 from dtensor.blocked import as_blocked, sketching
 from dtensor.kernels.forms import Kruskal, Tucker
 from dtensor.solvers.completion import Completion, completed
-from dtensor.solvers.cp.sketches import SKETCHES
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.UnobservedWarning")
 SHAPE = (40, 30, 24)
@@ -112,8 +111,8 @@ def test_the_papers_steps_descend_with_gaps(fraction):
     assert model.error < 0.7 * model.report.history[0]
 
 
-@pytest.mark.parametrize("sketch", SKETCHES)
-def test_each_sketch_fills_a_field_with_a_large_mean(sketch):
+@pytest.mark.parametrize("sketch", ["uniform", "leverage", "srht", "countsketch"])
+def test_each_kind_of_sketch_fills_a_field_with_a_large_mean(sketch):
     signal, x = field("cp")
     assert_fills(dt.cp(x, 3, method=dt.SketchedALS(sketch=sketch)), signal, x, 0.06)
 

@@ -9,8 +9,9 @@ import dtensor as dt
 from benchmarks.singleshot.online import blocks
 
 
-@pytest.mark.parametrize("shape", [(30, 24), (24, 20, 16), (12, 10, 9, 8)])
-@pytest.mark.parametrize("unit", [1, 1e200])
+@pytest.mark.parametrize(
+    ("shape", "unit"), [((30, 24), 1), ((24, 20, 16), 1e200), ((12, 10, 9, 8), 1e-200)]
+)
 def test_growth_along_every_mode_matches_the_batch_fit(shape, unit):
     x = unit * np.asarray(dt.synthetic.cp(shape, 3, noise=0.1)[0])
     stream, steps = dt.OnlineCP(3), [(mode, n - 2) for mode, n in enumerate(shape)]

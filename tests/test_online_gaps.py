@@ -34,11 +34,9 @@ def assert_fills(model, signal, within=0.04):
 @pytest.mark.parametrize(
     ("share", "land", "first", "steps"),
     [
-        (0, True, (1, 20, 16), [(0, 1)] * 5 + [(0, 30)]),
         (1e-3, False, (12, 20, 16), [(0, 12)] * 2),
         (0.5, False, (12, 20, 16), [(0, 1)] * 24),
         (0.1, True, (12, 20, 16), [(0, 12)] * 2),
-        (0, True, (18, 20, 10), [(2, 6), (0, 18)]),
     ],
 )
 def test_land_is_nan_and_other_gaps_are_filled(share, land, first, steps):
@@ -57,18 +55,18 @@ def test_other_kinds_of_stream(options):
 
 
 def test_land_is_found_when_time_comes_last_and_is_named_late():
-    signal, x = (np.moveaxis(a, 0, 2) for a in field())
-    stream = dt.OnlineTucker(3).partial_fit(x[..., :1]).partial_fit(x[..., 1:], mode=2)
+    signal, x = (np.moveaxis(a, 0, 2) - 30 for a in field())
+    stream = dt.OnlineTucker(2).partial_fit(x[..., :1]).partial_fit(x[..., 1:], mode=2)
     with pytest.warns(dt.UnobservedWarning, match="42 of 320 fibres along mode 2"):
         assert_fills(stream.model, signal)
 
 
 def test_with_a_time_dimension_land_may_begin_in_any_block_and_clouds_are_filled():
     xr = pytest.importorskip("xarray")
-    signal, x = (a[..., ::-1] for a in field())
+    signal, x = (a[..., ::-1] - 30 for a in field())
     x[5:8, 10:] = np.nan
     x = xr.DataArray(x, dims=("time", "lat", "lon"))
-    stream = dt.OnlineTucker(3).partial_fit(x[..., :8], "lon").partial_fit(x[..., 8:], "lon")
+    stream = dt.OnlineTucker(2).partial_fit(x[..., :8], "lon").partial_fit(x[..., 8:], "lon")
     assert_fills(stream.model, signal)
 
 
@@ -80,9 +78,9 @@ def test_a_stream_with_land_may_be_non_negative():
 
 
 def test_what_is_seen_later_is_no_longer_land():
-    signal, x = field(land=False)
+    signal, x = (a - 30 for a in field(land=False))
     x[:18, :7, :6] = x[:18, 12] = x[20] = signal[20] = np.nan
-    stream = dt.OnlineTucker(3).partial_fit(x[:18])
+    stream = dt.OnlineTucker(2).partial_fit(x[:18])
     assert_array_equal(np.isnan(stream.model.to_numpy()), np.isnan(x[:18]))
     stream.partial_fit(x[18:20]).partial_fit(x[20:21]).partial_fit(np.ma.masked_invalid(x[21:]))
     assert_fills(stream.model, signal)

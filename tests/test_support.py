@@ -37,9 +37,9 @@ def gaps(fit):
 
 
 def weight(fit):
-    spoiled = np.isnan(HOLED)
-    model = fit(X + spoiled, 2, weight=np.where(spoiled, 1e-6, 1 + X))
-    assert true_error(X, model) < 0.05
+    x, spoiled = X[:30, :24, :20], np.isnan(HOLED[:30, :24, :20])
+    model = fit(x + spoiled, 2, weight=np.where(spoiled, 1e-6, 1 + x))
+    assert true_error(x, model) < 0.05
 
 
 def sparse_input(fit):
