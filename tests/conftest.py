@@ -31,6 +31,13 @@ def on_cluster(_cluster):
     return lambda: Client(_cluster)
 
 
+@pytest.fixture(autouse=True)
+def _nothing_kept(request, monkeypatch):
+    """Modules that import `Counted` judge a method by its passes, which kept data would hide."""
+    if hasattr(request.module, "Counted"):
+        monkeypatch.setattr("dtensor.blocked.keeping.capacity", lambda *_: 0)
+
+
 @pytest.fixture
 def ctrl_c():
     """SIGINT raises KeyboardInterrupt, which it does not in a shell's background job."""

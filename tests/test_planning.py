@@ -146,7 +146,7 @@ def test_the_default_takes_the_planned_passes_within_a_factor_of_two(model, kind
 def test_a_plan_says_what_gaps_would_cost_and_does_not_look_for_them(monkeypatch):
     monkeypatch.setattr("dtensor.blocked.coverage.survey", None)
     for model in "tucker", "cp":
-        assert "With gaps" in repr(plan(lazy((90, 80, 70), 30), 3, model=model))
+        assert "With gaps" in repr(plan(lazy((1500,) * 3, 150), 3, model=model))
     assert plan(lazy((90, 80, 70), 30), 3, method="hosvd").notes == ()
     known = pytest.importorskip("sparse").random((99, 99, 99), 0.3, fill_value=np.nan)
     assert plan(known, 3).passes > 10

@@ -63,12 +63,13 @@ class Checkpoint(Store):
 
 
 def _knowledge(tensor: BlockedTensor) -> dict[str, Any]:
-    return {"tensor": tensor.knowledge(), "passes": tensor.meter.passes}
+    meter = tensor.meter
+    return {"tensor": tensor.knowledge(), "passes": meter.passes, "spared": meter.spared}
 
 
 def _learn(tensor: BlockedTensor, knowledge: dict[str, Any]) -> None:
     tensor.learn(knowledge["tensor"])
-    tensor.meter.passes = knowledge["passes"]
+    tensor.meter.passes, tensor.meter.spared = knowledge["passes"], knowledge.get("spared", 0.0)
 
 
 def _copy(run: Run) -> Run:

@@ -10,9 +10,9 @@ from dask.blockwise import Blockwise
 from dask.utils import format_bytes, key_split
 
 from dtensor import api, options
-from dtensor.blocked import BlockedTensor, footprint, sizing
+from dtensor.blocked import BlockedTensor, footprint, keeping, sizing
 from dtensor.blocked.graph import Scheduler
-from dtensor.blocked.sources import InGraph, Source
+from dtensor.blocked.sources import InGraph, Source, origin
 from dtensor.blocked.upstream import computes
 from dtensor.formats.units import Preprocessing
 from dtensor.run.fitting import Fit
@@ -38,12 +38,12 @@ class Plan:
     nbytes : int
         The data's size: what one pass reads.
     passes : float
-        That such a fit usually takes: up to half fewer on data close to the model, and up to
-        twice as many on hard data. `notes` say if gaps would change that.
+        The reads of the source that such a fit usually takes: up to half fewer on data close to
+        the model, and up to twice as many on hard data. `notes` say if gaps would change that.
     passes_per_sweep, most_passes : float
         What each further sweep adds, and the passes at which the fit's limits end it.
     tasks : int
-        The most tiles in one pass. Each is a task, though a cluster takes small ones in batches.
+        The most tiles in one pass. A task takes a run of them.
     tile : tuple of int
         The shape of the largest tile.
     workers, threads : int
@@ -54,6 +54,8 @@ class Plan:
     upstream : tuple of str
         The lazy Dask operations that each pass repeats.
     notes : tuple of str
+    kept : int
+        The bytes of the data that stay in memory, here or on the workers, and are read only once.
     """
 
     model: str
@@ -70,6 +72,7 @@ class Plan:
     client_memory: int
     upstream: tuple[str, ...]
     notes: tuple[str, ...]
+    kept: int = 0
 
     def __repr__(self) -> str:
         passes = f"about {self.passes:.3g} of {format_bytes(self.nbytes)}"
@@ -79,7 +82,8 @@ class Plan:
         rows = [
             ("fit", f"{self.model}, {self.method}"),
             ("passes", passes),
-            ("tasks", f"{self.tasks:,} per pass, on tiles of {' x '.join(map(str, self.tile))}"),
+            *([("kept", f"{format_bytes(self.kept)} of the data")] if self.kept else []),
+            ("tiles", f"{self.tasks:,} per pass, of {' x '.join(map(str, self.tile))}"),
             (
                 "workers",
                 f"{self.workers} with {threads} and up to {format_bytes(self.worker_memory)} each"
@@ -155,15 +159,22 @@ def plan(
 
     # During a pass the solver's workspace is free, and only its models remain.
     reading = max(p.answer + p.shares + (0 if remote else p.reading) for p in passes)
-    client = max(outline.peak(tensor), outline.held // 2 + reading) + footprint.SCRATCH
+    peak = outline.peak(tensor)
+    client = max(peak, outline.held // 2 + reading) + footprint.SCRATCH
     if remote:  # a cluster's messages leave holes in the heap
         client += outline.held
     if controls.checkpoint is not None:  # answers wait to be saved, and are packed for that
         client += 4 * max(p.answer for p in passes) + outline.held + footprint.SCRATCH
 
+    again = extra or outline.passes > 1
+    rooms = (keeping.capacity(tensor.source, tensor.budget, scheduler, peak, p) for p in passes)
+    kept = min(rooms) if again else 0
+    unkept = max(1 - kept * scheduler.workers / (origin(tensor.source).nbytes or 1), 0)
+
     def total(outline: Outline, sweeps: int | None = None) -> float:
         sweeps = sweeps or (most if controls.tol == 0 else min(outline.sweeps, most))
-        return min(extra + outline._replace(sweeps=sweeps).passes, controls.max_passes or math.inf)
+        count = min(extra + outline._replace(sweeps=sweeps).passes, controls.max_passes or math.inf)
+        return min(count, 1 + (count - 1) * unkept)
 
     reads, notes = _reads(tensor, name, outline), _notes(source, problem)
     if reads is not outline and source.sparse and not (source.local or tensor.is_small):
@@ -178,14 +189,15 @@ def plan(
         name,
         source.nbytes,
         passes=total(reads),
-        passes_per_sweep=reads.each,
+        passes_per_sweep=reads.each * unkept,
         most_passes=total(reads, most),
         tasks=max(p.tasks for p in passes),
         tile=max((p.tile for p in passes), key=math.prod),
         workers=scheduler.workers * remote,
         threads=scheduler.threads,
-        worker_memory=max(footprint.of_worker(source, p) for p in passes) if remote else 0,
-        client_memory=client,
+        worker_memory=max(footprint.of_worker(source, p) for p in passes) + kept if remote else 0,
+        client_memory=client + (0 if remote else kept),
+        kept=round((1 - unkept) * source.nbytes),
         upstream=_upstream(source),
         notes=notes,
     )

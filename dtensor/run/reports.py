@@ -24,7 +24,7 @@ def report_of(fit: Fit, solver: Solver, state: State, run: Run, squares: float |
         method=fit.method.name,
         stop_reason=run.stop_reason or "running",
         history=tuple(run.history),
-        passes=round(fit.tensor.meter.passes, 9),
+        passes=round(fit.tensor.meter.reads, 9),
         seconds=fit.seconds,
         error_estimate=None if state.exact and not (fit.center or fit.scale) else state.error,
         norm=math.sqrt(squares) / unit if has_norm and squares is not None else None,

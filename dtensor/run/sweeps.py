@@ -54,6 +54,7 @@ class Sweeps(Generic[M]):
             if not tensor.source.local:
                 require_chunk(tensor.source, tensor.budget, Scheduler(tensor.source))
             fit.require_memory(self.problem, tensor)
+            stack.enter_context(tensor.meter.keeping(self._weighing.data.source, tensor.budget))
             if controls.checkpoint is not None:
                 from dtensor.checkpoints import Checkpoint  # it imports Zarr, which is slow to load
 
@@ -116,7 +117,12 @@ class Sweeps(Generic[M]):
                 self.fit.require_memory(self.problem, tensor)
                 coverage.survey(tensor, self._glimpsed)
             problem = self.problem if start is None else self.problem.starting_from(start)
-            return self.fit.method.solver(tensor, problem)
+            solver = self.fit.method.solver(tensor, problem)
+            if (keeper := tensor.meter.keeper) is not None:
+                with noting(None):
+                    outline = solver.outline()
+                keeper.reserve(outline.peak(tensor), outline.passes)
+            return solver
 
         saved, self._saved, self._best, self._decisions[:] = self._saved, None, None, []
         if self._checkpoint and saved:
@@ -219,7 +225,7 @@ class Sweeps(Generic[M]):
         else:
             model.error, norm = error_and_norm(model, self._weighing.measured(self._weighing.data))
         norm *= math.sqrt(fit.weighting.peak)
-        model.report = replace(report, passes=tensor.meter.passes, error_estimate=None, norm=norm)
+        model.report = replace(report, passes=tensor.meter.reads, error_estimate=None, norm=norm)
         return model
 
 
