@@ -114,7 +114,7 @@ def test_sparse_tucker_beside_pyttb(capsys):
     pytest.importorskip("pyttb")
     sparse.main(["tucker", "--shape", "40", "30", "20", "--nonzeros", "900", "--cap", "2"])
     ours, theirs = (float(part[:8]) for part in capsys.readouterr().out.split("error ")[1:])
-    assert theirs == pytest.approx(ours, rel=0.02)
+    assert ours <= 1.002 * theirs < 1  # pyttb has one start, which can end in a higher minimum
 
 
 def test_survey_prints_a_row_for_each_fit_and_feature(capsys):

@@ -50,10 +50,10 @@ def test_a_refusal_comes_before_the_pass_for_the_means(fit):
 
 def test_gaps_that_would_break_the_budget_are_refused_when_they_show():
     x = long_tensor("dense")
-    assert dt.cp(x, 2, memory="40MB").error < 0.5
-    x[5, 1, 1] = np.nan
+    assert dt.cp(x, 2, memory="55MB").error < 0.5
+    x[::3, 1, 1] = np.nan
     with pytest.raises(MemoryError, match="the memory budget is"):
-        dt.cp(x, 2, memory="40MB")
+        dt.cp(x, 2, memory="55MB")
 
 
 @pytest.mark.parametrize("chunks", range(3, 40, 3))

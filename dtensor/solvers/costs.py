@@ -23,6 +23,7 @@ _READ = 160  # or as reading one from storage
 _PASS = 2**25  # or as setting up a pass, and Python's part in a sweep
 _NONZERO = 16  # dense entries that cost as much as a nonzero, whose rows are fetched at random
 _MOST_STARTS = 8  # at once; Python's time for a step then equals the arithmetic on a usual copy
+_SPARE = 2**28  # bytes that starts may hold side by side, however small the data
 _SAVING = 2  # a copy must cut a sweep's work by this, to repay the passes that make and mend it
 _FEW = 10  # observations per parameter; with fewer, least squares predicts clearly worse
 
@@ -168,7 +169,7 @@ def sweep(target: Target, columns: int) -> float:
 def starts(target: Target, columns: int) -> int:
     """How many to try at once. A trial takes some fifty steps."""
     affordable = _ROUND / (50 * sweep(target, columns))
-    room = target.tensor.budget.workspace
+    room = min(target.tensor.budget.workspace, max(target.tensor.source.nbytes, _SPARE))
     return max(int(min(affordable, _MOST_STARTS, room / start_bytes(target, columns))), 1)
 
 

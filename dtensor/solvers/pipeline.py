@@ -360,6 +360,9 @@ class Pipeline(Solver):
         )
         change = max(gain, angle**2 / _TURNED * type(self).tol)
         if tensor.gaps is not None and not tensor.is_free:
+            if "next" in old.carry and not costs.is_fixed(tensor):
+                # What still turns from copy to copy, and gains nothing, lies in the gaps.
+                change = min(change, 30 * gain)
             change = min(
                 change, type(self).tol * close_enough(before.objective[0], tensor.variation)
             )
