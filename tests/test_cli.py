@@ -317,7 +317,7 @@ def test_compress_and_back(capsys):
     assert main(["compress", "all.nc", "-o", "small.zarr", *bounds]) == 0
     assert "than the input's files" in capsys.readouterr().out
     assert main(["info", "small.zarr"]) == 0
-    assert "12 x 10 x 8, float64, rmse 0.1" in capsys.readouterr().out
+    assert "12 x 10 x 8, float64, rmse 0.1\non disk" in capsys.readouterr().out
     assert main(["reconstruct", "small.zarr", "-o", "back.nc"]) == 0
     line = ["reconstruct", "small.zarr", "--variable=u", "--residual=all.nc", "-o", "left.npy"]
     assert main(line) == 0

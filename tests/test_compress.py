@@ -367,6 +367,7 @@ def test_only_a_compressed_store_is_overwritten():
         (weather, {"rmse": {"wind": 1}}, "'wind'.*'sst'"),
         (weather, {"rmse": {"sst": 1}, "max_error": {"sst": 0.1}}, "two bounds"),
         (lambda: field() * 1j, {"rmse": 1}, "complex128"),
+        (lambda: da.ones((4, 3)).map_blocks(np.exp, dtype="u2"), {"rmse": 1}, "holds float64"),
         (lambda: np.zeros((0, 3)), {"rmse": 1}, "nothing to compress"),
         (lambda: da.ones((4, 3))[da.ones(4) > 0], {"rmse": 1}, "compute_chunk_sizes"),
     ],

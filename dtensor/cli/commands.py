@@ -171,10 +171,10 @@ def info(source: str, variable: str | None = None) -> None:
 
     if not inputs.is_model(source):
         try:
-            rows = describe.of_data(inputs.array(paths_of(source), variable))
+            arrays = {variable: inputs.array(paths_of(source), variable)}
         except SeveralArrays as several:
-            rows = describe.of_arrays({name: dtensor.open(source, name) for name in several.names})
-        describe.show(rows)
+            arrays = {name: dtensor.open(source, name) for name in several.names}
+        describe.show(describe.of_arrays(arrays, source))
     elif checkpoints.is_checkpoint(source):
         describe.show(checkpoints.describe(source))
     else:

@@ -32,10 +32,15 @@ def of_data(x: Any) -> dict[str, object]:
     return of_tensor(x) | {"chunks": chunks, "bound": bound or None}
 
 
-def of_arrays(arrays: Mapping[str, Any]) -> dict[str, object]:
-    rows = {name: of_data(field) for name, field in arrays.items()}
-    shown = ("shape", "dtype", "bound")
-    return {name: ", ".join(str(row[k]) for k in shown if row[k]) for name, row in rows.items()}
+def of_arrays(arrays: Mapping[Any, Any], path: str) -> dict[str, object]:
+    """One array in full, or a line for each. Only a compressed store's files are counted."""
+    each = {name: of_data(x) for name, x in arrays.items()}
+    rows: dict[str, object] = {
+        name: ", ".join(str(row[key]) for key in ("shape", "dtype", "bound") if row[key])
+        for name, row in each.items()
+    }
+    rows = rows if len(each) > 1 else next(iter(each.values()))
+    return rows | (of_files(path) if any(row["bound"] for row in each.values()) else {})
 
 
 def of_files(output: str, inputs: Sequence[str] = (), x: Any = None) -> dict[str, object]:

@@ -86,15 +86,23 @@ def _lazy(each: Pass, label: str) -> Any:
         meta=np.empty((0,) * x.ndim, object),
         work=each.work,
         layout=each.layout,
+        declared=x.dtype,
     )
 
 
-def _on_box(values: Any, numbers: Array, work: Work, layout: Layout, block_id: Any = None) -> Array:
+def _on_box(
+    values: Any, numbers: Array, work: Work, layout: Layout, declared: Any, block_id: Any = None
+) -> Array:
+    if not np.can_cast(values.dtype, declared):
+        raise TypeError(
+            f"The array says that it holds {declared}, but a block of it holds {values.dtype}. "
+            "Give it the right dtype, with x.astype."
+        )
     if np.ma.is_masked(values):
-        if values.dtype.kind != "f":
+        if declared.kind != "f":
             raise TypeError("Masked integers have no NaN for their gaps. Pass x.astype(float).")
-        values = values.filled(np.nan)
-    values, results = np.asarray(values), np.empty(numbers.shape, object)
+        values = values.astype(declared).filled(np.nan)
+    values, results = np.asarray(values, declared), np.empty(numbers.shape, object)
     first = [n * (b // c) for n, b, c in zip(block_id, layout.box, layout.chunk)]
     for at, part in zip(np.ndindex(numbers.shape), boxes(values.shape, layout.chunk)):
         index = tuple(a + b for a, b in zip(first, at))
