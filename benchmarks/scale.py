@@ -19,7 +19,7 @@ from zarr.storage import LocalStore
 import dtensor as dt
 from benchmarks import stand_ins
 from benchmarks.out_of_core import difference
-from benchmarks.stand_ins import RANK
+from benchmarks.stand_ins import LOW_RANK, RANK
 from dtensor.blocked import dispatch_cluster, keeping
 from dtensor.blocked.course import lengths
 
@@ -36,8 +36,8 @@ def _spent(call: Callable[[], Any], repeats: int = 1) -> tuple[Any, float, float
     return result, *np.min(times, axis=0)
 
 
-def _fit(x: Any) -> Any:
-    return dt.tucker(x, RANK, progress=False)
+def _fit(x: Any, rank: int = RANK) -> Any:
+    return dt.tucker(x, rank, progress=False)
 
 
 def _nothing_kept() -> Any:
@@ -134,19 +134,19 @@ def projection(folder: Path, terabytes: float = 1.0, workers: int = 16) -> None:
     print(f"overlapped that, the efficiency would be {work / (work + net):.0%}.")
 
 
-def crowd(folder: Path, workers: int = 32, seconds: float = 8.0) -> None:
+def crowd(folder: Path, workers: int = 32, seconds: float = 10.0) -> None:
     """Fits on many workers, whose source sleeps for so many seconds a pass."""
-    shape, chunks = (48 * workers, 1024, 512), (64, 128, 128)
+    shape, chunks = (32 * workers, 768, 512), (64, 64, 128)
     source = partial(stand_ins.Sleeping, shape, chunks, seconds / 24)
     with stand_ins.crowd(workers, 4) as (_, hosts):
-        _fit(stand_ins.Sleeping((16 * workers, 256, 256), chunks, 0.01))
+        _fit(stand_ins.Sleeping((8 * workers, 256, 256), chunks, 0.01), LOW_RANK)
         total = _spent(
             da.from_array(source(), chunks, meta=np.empty((0, 0, 0), "f4")).sum().compute
         )
         print(f"sum {total[1]:.1f} s", flush=True)
 
         def show(name: str, x: Any, other: float, what: str) -> tuple[Any, float]:
-            model, took, _ = _spent(partial(_fit, x))
+            model, took, _ = _spent(partial(_fit, x, LOW_RANK))
             passes = model.report.passes
             print(
                 f"{name}: {took:.1f} s, {passes:.2f} passes, {took / other:.2f} of {what}",
@@ -154,10 +154,10 @@ def crowd(folder: Path, workers: int = 32, seconds: float = 8.0) -> None:
             )
             return model, took
 
-        show("fit", source(), total[1], "the sum")
+        model, took = show("fit", source(), total[1], "the sum")
+        show("one worker ten times slower", source(slow=0), took, "that")
         with _nothing_kept():
-            model, took = show("fit, nothing kept", source(), total[1], "the sum")
-            show("and one worker ten times slower", source(slow=0), took, "that")
+            show("nothing kept", source(), total[1], "the sum")
         threading.Timer(seconds / 2, hosts[0].kill).start()
         broken, _ = show("a quarter of the workers killed", source(), total[1], "the sum")
         print(f"that model differs by {difference(model.form, broken.form):.1e}")

@@ -1,6 +1,7 @@
 """Large stores, slow storage and crowds of workers, on one small machine."""
 
 import asyncio
+import logging
 import math
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ from dtensor.kernels import products
 from dtensor.kernels.forms import Tucker
 
 RANK, NOISE = 20, 0.1
+LOW_RANK = 4  # at which one machine can do the arithmetic of a crowd
 _QUIET = {  # or a process with many workers would do little else
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "5s",
@@ -34,8 +36,8 @@ _QUIET = {  # or a process with many workers would do little else
 }
 
 
-def sample(shape: tuple[int, ...]) -> np.ndarray:
-    return dt.synthetic.tucker(shape, RANK, noise=NOISE, dtype="float32")[0].compute()
+def sample(shape: tuple[int, ...], rank: int = RANK) -> np.ndarray:
+    return dt.synthetic.tucker(shape, rank, noise=NOISE, dtype="float32")[0].compute()
 
 
 def linked(path: Path, shape: tuple[int, ...], chunks: tuple[int, ...], zstd: bool) -> Path:
@@ -81,7 +83,7 @@ class Sleeping(Stored):
         assert self.chunks is not None
         if self.chunks not in self.blocks:
             with dask.config.set(scheduler="sync"):
-                self.blocks[self.chunks] = sample(self.chunks)
+                self.blocks[self.chunks] = sample(self.chunks, LOW_RANK)
         counts = [(rows.stop - rows.start) // c for rows, c in zip(region, self.chunks)]
         time.sleep(math.prod(counts) * self.seconds * (10 if get_worker().name == self.slow else 1))
         block = self.blocks[self.chunks]
@@ -131,6 +133,7 @@ def _host(address: str, names: range) -> None:
             await worker
         await asyncio.gather(*(worker.finished() for worker in workers))
 
+    logging.disable(logging.INFO)
     with dask.config.set(_QUIET), dt.blocked.serial_blas():
         asyncio.run(serve())
 
