@@ -94,10 +94,10 @@ def distant(folder: Path, gigabytes: float = 4.3, side: int = 512) -> None:
         )
 
 
-def _serial(x: Any) -> tuple[Any, float]:
+def _serial(x: Any, rank: int = RANK) -> tuple[Any, float]:
     """A fit, and the CPU seconds of this process, with its scheduler, net of idling."""
     _, waited, idle = _spent(partial(time.sleep, 5))
-    model, seconds, cpu = _spent(partial(_fit, x))
+    model, seconds, cpu = _spent(partial(_fit, x, rank))
     net = cpu - idle * seconds / waited
     print(f"{model.report.passes:.2f} passes in {seconds:.0f} s, error {model.error:.4f}", end="; ")
     print(f"client and scheduler {cpu:.2f} s, net of idling {net:.2f} s")
@@ -114,7 +114,7 @@ def serial(folder: Path, gigabytes: float = 34.4) -> None:
         _serial(path)
 
 
-def projection(folder: Path, terabytes: float = 1.0, workers: int = 16) -> None:
+def projection(folder: Path, terabytes: float = 1.0, workers: int = 8) -> None:
     """The same for a huge cube, in the tasks of 256 workers. A few stand in, and read nothing."""
     side = 128 * round((terabytes * 1e12 / 4) ** (1 / 3) / 128)
     x = zarr.create_array(folder / "x", shape=(side,) * 3, chunks=(128,) * 3, dtype="f4")
@@ -126,7 +126,7 @@ def projection(folder: Path, terabytes: float = 1.0, workers: int = 16) -> None:
         hosts = {info["name"]: w for w, info in client.scheduler_info(-1)["workers"].items()}
         client.run(stand_ins.answer_from_a_model, x.shape, workers=[hosts[0], hosts[1]])
         print(f"{x.nbytes / 1e12:.2f} TB: ", end="", flush=True)
-        model, net = _serial(x)
+        model, net = _serial(x, LOW_RANK)
     work = model.report.passes * x.nbytes / _RATE / _WORKERS
     print(
         f"{_WORKERS} workers at 1 GB/s read for {work:.1f} s. If none of the serial work", end=" "

@@ -95,7 +95,7 @@ def answer_from_a_model(shape: tuple[int, ...]) -> None:
 
     Their shares have the true size, so that the client and the scheduler do their true work.
     """
-    model = dt.synthetic.tucker(shape, RANK)[1]
+    model = dt.synthetic.tucker(shape, LOW_RANK)[1]
     core, bases = model.core.astype("f4"), [f.astype("f4") for f in model.factors]
 
     def answer(_: Any, functions: Any, job: Job) -> Share:

@@ -15,6 +15,7 @@ from dtensor.blocked.sources import origin
 from dtensor.blocked.tiling import Tiles
 
 _MOST_TILES = 1024
+_CROWD = 64  # threads, past which the scheduler's time counts for more than an even finish
 
 
 class Span(NamedTuple):
@@ -27,8 +28,10 @@ class Span(NamedTuple):
 def lengths(tiles: int, threads: int, longest: int) -> Iterator[int]:
     """Of runs: few, but ever shorter, so that all threads finish at about the same time."""
     each, left = tiles / threads, tiles
+    # Shares of a thread's part: of what is left of it, and the least and the most of the whole.
+    step, least, most = (0.4, 1 / 9, 1.0) if threads > _CROWD else (1 / 3, 1 / 20, 1 / 6)
     while left > 0:
-        length = min(max(left / threads / 3, each / 20), each / 6)
+        length = min(max(step * left / threads, least * each), most * each)
         length = min(max(round(length), 1), longest)
         for _ in range(min(threads, -(-left // length))):
             yield min(length, left)

@@ -220,7 +220,9 @@ class _Dispatch:
         if node.children:
             key = self.scheduler.key(f"{course.label}_sum-{self.token}", self.sent)
             return Task(key, merge, List(*(TaskRef(c.result.key) for c in node.children))), 0
-        key = self.scheduler.key(f"{course.label}-{self.token}", self.sent)
+        # Dask learns durations by name, and would steal a quick run as if it were a slow read.
+        name = f"{course.label}_kept" if node.holder else course.label
+        key = self.scheduler.key(f"{name}-{self.token}", self.sent)
         run = course.run(node.span, listed=self.recipe is None)
         nbytes = run.tiles.bounds.nbytes
         if self.recipe is None:  # pickled here, the steps cost the scheduler nothing
