@@ -17,11 +17,12 @@ from dtensor.blocked import BlockedTensor, coverage
 from dtensor.blocked.sources import as_source
 from dtensor.formats.lazy import reconstruct
 from dtensor.formats.values import Values
+from dtensor.formats.weights import absorbed
 from dtensor.io import as_dask
 from dtensor.kernels.cells import kept_shape
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.gaps import with_nan
-from dtensor.kernels.products import Box, contract, unfold, without
+from dtensor.kernels.products import Array, Box, contract, unfold, without
 from dtensor.kernels.rows import least_squares, times
 from dtensor.kernels.subspaces import leading
 from dtensor.online import unseen
@@ -142,12 +143,15 @@ def _refitted(
 ) -> Past:
     """`absorb`, by a fit of the block together with slices that stand for the past."""
     ranks, blanks = summary_ranks(plan.ranks, along), whole.masks(along)
-    joint, basis = tensor, None
+    joint, basis, mixing, gain = tensor, None, None, 1.0
     if past.blocks:
         # Along a compressed mode, the core's few slices are as good as all that they span.
         if ranks[mode] and whole.land in (None, mode) and past.unseen.land in (None, mode):
             basis = past.form.factors[mode]
-        joint = _joined(past, basis is not None, tensor, mode)
+        if basis is not None:
+            rotation, gain = _evening(basis, plan.seed), math.sqrt(len(basis) / basis.shape[1])
+            basis, mixing = basis @ rotation.T, rotation / gain
+        joint = _joined(past, mixing, tensor, mode)
     held, box = joint.shape[mode] - tensor.shape[mode], _last(tensor, mode)
     if basis is not None:
         blanks = [mask for mask in blanks if mask.shape[mode] == 1]
@@ -158,8 +162,10 @@ def _refitted(
             distance = tensor.distance(model.cut(box).times(tensor.scale))
             noise = math.sqrt(distance / block.count) / tensor.scale
 
-    steps = np.where(np.arange(joint.shape[mode]) < held, 1.0, step)
-    filled = completed(joint, model, steps.reshape(kept_shape(joint.shape, [mode])), blanks)
+    old = (np.arange(joint.shape[mode]) < held).reshape(kept_shape(joint.shape, [mode]))
+    filled = completed(joint, model, np.where(old, 1.0, step), blanks)
+    if gain != 1:
+        filled = absorbed(filled, {mode: np.where(old, gain, 1.0)})
     form, missed = filled.attempt(lambda: growth.summary(_kept(filled), plan._replace(ranks=ranks)))
     if joint is not tensor:
         tensor.meter.passes += joint.meter.passes if not joint.source.local else 1
@@ -178,12 +184,27 @@ def _fitted(tensor: BlockedTensor, plan: growth.Plan) -> Tucker:
     return iterate(solver, plan.tol, _SWEEPS).form.times(1 / tensor.scale)
 
 
-def _joined(past: Past, brief: bool, tensor: BlockedTensor, mode: int) -> BlockedTensor:
-    """The past, with gaps where it saw nothing, and then the block. If `brief`, only its core."""
+def _evening(basis: Array, seed: int) -> Array:
+    """A rotation that shares the mean evenly among a core's slices, and all else at random.
+
+    They then look like the data's own slices, whose mean is a fit's first guess for their gaps.
+    """
+    width = basis.shape[1]
+    rng = np.random.default_rng(seed)
+    starts = basis.sum(axis=0), np.ones(width)
+    old, new = (np.linalg.qr(np.column_stack([s, rng.normal(size=(width, width))])) for s in starts)
+    return np.copysign(1, old.R[0, 0] * new.R[0, 0]) * new.Q @ old.Q.T
+
+
+def _joined(past: Past, mixing: Array | None, tensor: BlockedTensor, mode: int) -> BlockedTensor:
+    """The past, with gaps where it saw nothing, and then the block.
+
+    With a `mixing`, the past is only those combinations of its core's slices.
+    """
     form, seen = past.form, past.unseen
     masks = [*seen.slices.values(), *(f for m, f in seen.fibres.items() if m in (mode, seen.land))]
-    if brief:
-        form = Tucker(form.core, without(form.factors, mode))
+    if mixing is not None:
+        form = Tucker(contract(form.core, mixing.T, mode), without(form.factors, mode))
         masks = [mask for mask in masks if mask.shape[mode] == 1 and not mask.all()]
     new = as_dask(densified(tensor).source.array).map_blocks(with_nan, dtype=np.float64)
     chunks = ["auto" if m == mode else each for m, each in enumerate(new.chunks)]
