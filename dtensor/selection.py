@@ -176,8 +176,8 @@ def select_rank(
     with serial_blas(), bar:
         small = not tensor.is_sparse and tensor.is_small
         if small:
-            tensor = Job(_loaded(tensor), memory=memory).tensor
-            tensor.time = job.tensor.time
+            tensor = Job(values := _loaded(tensor), memory=memory).tensor
+            tensor.time, tensor.has_gaps = job.tensor.time, bool(np.isnan(values).any())
         weighing = Weighing(job.weighting, tensor, problem)
         tensor = weighing.data
         units = prepare(held.hidden(tensor), center, scale, weighing.measured).preprocessing

@@ -136,6 +136,7 @@ def test_observed_entries_may_be_sparse(call, method):
     x = np.where(np.random.default_rng(0).random(signal.shape) < 0.5, np.nan, signal)
     model = getattr(dt, call)(sparse.COO(x, fill_value=np.nan), 2, method=method)
     assert true_error(signal, model) < 0.01
+    assert model.report.converged
 
 
 @pytest.mark.parametrize("nonnegative", [False, True])

@@ -104,6 +104,20 @@ def test_a_large_block_is_read_a_few_times_and_the_summary_stays_small(share, mo
     assert stream._past.form.core.shape == (13, 24, 20)
 
 
+@pytest.mark.parametrize("method", ["auto", "singleshot"])
+def test_gaps_are_noticed_in_blocks_that_are_too_large_to_keep(method):
+    signal, x = field(land=False, shape=(80, 24, 20))
+    stream = dt.OnlineTucker(3, method=method, memory="1MiB")
+    assert not stream.partial_fit(x[:40]).model.unobserved
+    x[79, 23, 15:] = x[50] = signal[50] = np.nan
+    model = stream.partial_fit(Counted(x[40:], 20).dask).model
+    assert_fills(model, signal)
+    assert_allclose(model[79, 23], signal[79, 23], atol=0.2)
+    x[:, :7, :6] = np.nan
+    first = dt.OnlineTucker(2, method=method, memory="1MiB").partial_fit(x[:40] - 30).model
+    assert_array_equal(np.isnan(first.to_numpy()), np.isnan(x[:40]))
+
+
 def test_a_saved_stream_remembers_its_land(tmp_path):
     signal, x = field()
     x[30, 15, 15] = np.nan

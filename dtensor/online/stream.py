@@ -196,7 +196,9 @@ class Stream(ABC, Generic[M]):
         if not (block.count or past.blocks):
             raise ValueError("The first block has no observed entries: all are NaN or masked.")
         whole = past.unseen.joined(block, mode) if past.blocks else block
-        new = tensor.attempt(partial(self._absorbed, past, tensor, block, whole, mode))
+        absorb = partial(self._absorbed, past, tensor, block, whole, mode)
+        # A gap that is found only now must reach the caller, which begins again with a census.
+        new = tensor.attempt(absorb) if tensor.has_gaps else absorb()
         norm = math.sqrt(tensor.measure_energy()) / tensor.scale if norm is None else norm
         new = replace(new, unseen=whole, norm=math.hypot(past.norm, norm))
         if not (math.isfinite(new.norm) and np.isfinite(new.form.core).all()):

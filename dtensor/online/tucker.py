@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -93,9 +94,10 @@ class OnlineTucker(Stream[TuckerModel]):
         problem = TuckerProblem(past.ranks, self._plan(past).seed, nonnegative=past.nonnegative)
         if past.blocks:
             data = _completed(past, tensor, mode) if block.missing else tensor
-            form, missed = data.attempt(
-                lambda: growth.singleshot_online(past.form, Exact(data, problem, settings), mode)
+            update = partial(
+                growth.singleshot_online, past.form, Exact(data, problem, settings), mode
             )
+            form, missed = data.attempt(update) if block.missing else update()
         else:
             if tensor.has_gaps:
                 coverage.survey(tensor)

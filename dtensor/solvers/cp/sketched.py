@@ -26,6 +26,7 @@ from dtensor.solvers.problem import CpProblem
 from dtensor.solvers.tree import mttkrp_outline
 
 _PATIENCE = 20  # sweeps over which a fixed rate must show progress
+_EXACT = 1e-12  # an error below which the rounding of each row's equations hides all progress
 PROBE, SKETCH, CHOICE = range(3)  # independent random streams
 Gauge = Callable[[Kruskal], float]
 
@@ -124,7 +125,8 @@ class SketchedSolver(Solver):
         """From a model of about this `error`. With gaps, plain ALS's prior takes the place of λ."""
         if self.tensor.has_gaps:
             als = PlainAls(self.tensor, CpProblem(self.rank), model)
-            return replace(als.sweep(State(model, error) if error < 1 else None, 0), objective=None)
+            new = als.sweep(State(model, error) if error < 1 else None, 0)
+            return replace(new, change=new.change if new.error > _EXACT else 0.0, objective=None)
         return measured_sweep(self.tensor, model, self.settings.solve)
 
     def sketched_sweep(self, model: Kruskal, rate: float, *key: int) -> Kruskal:
