@@ -212,9 +212,12 @@ def spectra(model: Factored, ax: Any = None) -> Any:
 def selection(found: Any) -> Any:
     """The measures of a `RankSelection` against the rank."""
     errors, consistency, agreement = panels = _panels(3, None)
-    errors.plot(found.ranks, found.error, "o-", label="all entries")
-    errors.plot(found.ranks, found.held_out_error, "s--", markersize=4, label="held out")
-    _errors_along_y(errors, "relative error")
+    fitted, held, measure = found.error, found.held_out_error, "relative error"
+    if found.loss is not None:
+        fitted, held, measure = found.loss, found.held_out_loss, "mean loss"
+    errors.plot(found.ranks, fitted, "o-", label="all entries")
+    errors.plot(found.ranks, held, "s--", markersize=4, label="held out")
+    _errors_along_y(errors, measure)
     consistency.plot(found.ranks, np.maximum(found.core_consistency, 0), "o-")
     consistency.set(ylabel="core consistency (%), cut off at 0", ylim=(-5, 105))
     agreement.plot(found.ranks, found.agreement, "o-")
