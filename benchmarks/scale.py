@@ -23,7 +23,7 @@ from benchmarks.stand_ins import LOW_RANK, RANK
 from dtensor.blocked import dispatch_cluster, keeping
 from dtensor.blocked.course import lengths
 
-_WORKERS, _RATE = 256, 1e9  # of the projection; bytes a second for each
+_RATE = 1e9  # bytes a second for each worker, in the projection
 
 
 def _spent(call: Callable[[], Any], repeats: int = 1) -> tuple[Any, float, float]:
@@ -114,23 +114,23 @@ def serial(folder: Path, gigabytes: float = 34.4) -> None:
         _serial(path)
 
 
-def projection(folder: Path, terabytes: float = 1.0, workers: int = 8) -> None:
-    """The same for a huge cube, in the tasks of 256 workers. A few stand in, and read nothing."""
+def projection(
+    folder: Path, terabytes: float = 1.0, workers: int = 256, rank: int = LOW_RANK
+) -> None:
+    """The same for a huge cube, in the tasks of many workers. A few stand in, and read nothing."""
     side = 128 * round((terabytes * 1e12 / 4) ** (1 / 3) / 128)
     x = zarr.create_array(folder / "x", shape=(side,) * 3, chunks=(128,) * 3, dtype="f4")
     _warm_up()
     many = mock.patch.object(
-        dispatch_cluster, "lengths", lambda n, _, most: lengths(n, _WORKERS, most)
+        dispatch_cluster, "lengths", lambda n, _, most: lengths(n, workers, most)
     )
-    with stand_ins.crowd(workers, 2) as (client, _), _nothing_kept(), many:
+    with stand_ins.crowd(min(workers, 8), 2) as (client, _), _nothing_kept(), many:
         hosts = {info["name"]: w for w, info in client.scheduler_info(-1)["workers"].items()}
-        client.run(stand_ins.answer_from_a_model, x.shape, workers=[hosts[0], hosts[1]])
+        client.run(stand_ins.answer_from_a_model, x.shape, rank, workers=[hosts[0], hosts[1]])
         print(f"{x.nbytes / 1e12:.2f} TB: ", end="", flush=True)
-        model, net = _serial(x, LOW_RANK)
-    work = model.report.passes * x.nbytes / _RATE / _WORKERS
-    print(
-        f"{_WORKERS} workers at 1 GB/s read for {work:.1f} s. If none of the serial work", end=" "
-    )
+        model, net = _serial(x, rank)
+    work = model.report.passes * x.nbytes / _RATE / workers
+    print(f"{workers} workers at 1 GB/s read for {work:.1f} s. If none of the serial work", end=" ")
     print(f"overlapped that, the efficiency would be {work / (work + net):.0%}.")
 
 

@@ -90,12 +90,12 @@ class Sleeping(Stored):
         return block if math.prod(counts) == 1 else np.tile(block, counts)
 
 
-def answer_from_a_model(shape: tuple[int, ...]) -> None:
+def answer_from_a_model(shape: tuple[int, ...], rank: int) -> None:
     """Make this process's workers read nothing, and answer as a planted tensor would.
 
     Their shares have the true size, so that the client and the scheduler do their true work.
     """
-    model = dt.synthetic.tucker(shape, LOW_RANK)[1]
+    model = dt.synthetic.tucker(shape, rank)[1]
     core, bases = model.core.astype("f4"), [f.astype("f4") for f in model.factors]
 
     def answer(_: Any, functions: Any, job: Job) -> Share:

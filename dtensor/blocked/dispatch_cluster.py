@@ -29,6 +29,7 @@ _LIGHT = 2**23  # bytes that cost less to send than a further task does
 _LEAST_WAVE = 32  # runs in one graph
 _LATE, _GRACE = 1.5, 0.2  # a task is overdue after so many times its usual time, plus seconds
 _MOST_COPIES = 3
+_MANY = 8  # workers; fewer cannot spare one for a second copy while other runs wait
 
 
 @dataclass(eq=False)
@@ -272,6 +273,8 @@ class _Dispatch:
     def _overdue(self) -> list[_Node]:
         """Few at a time, since all are late if the storage is. Kept tiles stay where they are."""
         if not (self.paces and self.course.self_contained and self.scheduler.workers > 1):
+            return []
+        if self.queued and self.scheduler.workers < _MANY:
             return []
         now, pace = time.monotonic(), _LATE * statistics.median(self.paces)
 

@@ -10,6 +10,7 @@ import numpy as np
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, Factors, energy, only
+from dtensor.solvers import costs
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import State, can_subtract, uncertainty
 from dtensor.solvers.tucker.hosvd import Hosvd, within_bound
@@ -26,6 +27,7 @@ from dtensor.solvers.tucker.truncation import (
 
 FIRST_RANK = 12
 _STUCK = 0.999  # times the last error; at ranks that cannot grow, such a sweep ends the search
+_DOUBLING = 4  # passes, with the work on their views
 _HIGH_RANK = 64  # from here, and an eighth of the mode, Gram matrices cost less than doubling
 
 
@@ -153,9 +155,18 @@ class ErrorBounded(SubspaceIteration):
         if larger and self._may_jump:
             heavy = math.prod(core_shape(larger, shape)) > HEAVY_CORE
             growing = [(r, n) for r, new, n in zip(ranks, larger, shape) if r and new != r]
-            if any(8 * r >= n and (heavy or r >= _HIGH_RANK) for r, n in growing):
+            if self._grams_are_cheap(larger) or any(
+                8 * r >= n and (heavy or r >= _HIGH_RANK) for r, n in growing
+            ):
                 raise _Outgrown(ranks)
         return larger
+
+    def _grams_are_cheap(self, ranks: Ranks) -> bool:
+        """In memory, whether they cost no more than the passes that one more doubling takes."""
+        tensor = self.tensor
+        longest = max(tensor.shape[mode] for mode in compressed(ranks))
+        doubling = _DOUBLING * costs.reading(tensor, max(r or 0 for r in ranks))
+        return tensor.source.local and costs.reading(tensor, longest // 2) <= doubling
 
     def _grown(self, ranks: Ranks, modes: Sequence[int]) -> list[int | None] | None:
         """Ranks up to twice as large in `modes`, if memory and the shape allow any."""
