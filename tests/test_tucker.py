@@ -133,7 +133,7 @@ def test_max_error_beyond_memory_names_what_is_reachable(noisy):
 
 def test_max_error_is_never_silently_missed(decaying):
     with pytest.raises(ValueError, match="max_sweeps.*above max_error"), pytest.warns():
-        dt.tucker(decaying, max_error=0.01, max_sweeps=1)
+        dt.tucker(da.from_array(decaying, 30), max_error=0.01, max_sweeps=1)
 
 
 def test_init_is_used(decaying):
