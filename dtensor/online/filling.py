@@ -36,7 +36,7 @@ from dtensor.solvers.tucker.truncation import capped, dropped_energy
 
 _HARMLESS = 0.25  # of the usual residual; fills that add less error are not worth a fit
 _DIRECTIONS = 32  # that predict the slices of an uncompressed mode
-_SWEEPS = 3  # of a fit that only fills
+_SWEEPS = 12  # at most, of a fit that only fills
 
 
 def absorb(
