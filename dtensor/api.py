@@ -57,9 +57,11 @@ def tucker(
         can be found.
     method : {"auto", "hosvd", "hooi", "one-pass", "singleshot", "singleshot-inexact"} or Singleshot
         Or a `Method` of your own.
-    loss : "squared" or Loss
+    loss : {"squared", "poisson", "bernoulli", "gamma", "negative-binomial", "huber"} or Loss
+        Such as ``Huber(delta=2)``, or your own. Those for counts, ones and positive data make
+        the model non-negative. Its `error` stays the relative Frobenius error.
     weight : array, optional
-        Minimise sum(weight * (x − model)²). It broadcasts against `x`, by name for xarray, and
+        Multiplies each entry's loss. It broadcasts against `x`, by name for xarray, and
         may be lazy. A weight of 0 is a gap. The model's `error` is the weighted one.
     nonnegative : bool or modes
         Keep all factors and the core non-negative, or only the factors of some modes. Here and
@@ -160,7 +162,10 @@ def cp(
         A penalty on the 1-norms of the factors, each with the weights multiplied in.
     fixed : mapping from modes to factors, or modes of `init`
         Factors to keep, up to the scale of their columns. Components stay in the order given.
-    constraints : mapping from modes to "nonnegative" or Constraint
+        A column that is NaN, or left off the end, is free.
+    constraints : mapping from modes to constraints
+        Each is "nonnegative", "unimodal" (columns), "simplex" (rows), "orthogonal", a `Smooth`,
+        or a `Constraint` of your own.
     starts : int, optional
         How many starts to try, keeping the best. By default "auto" goes on until it has found
         the best twice, and other methods try one. `report.starts` lists them.

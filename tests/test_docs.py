@@ -28,6 +28,7 @@ NEEDS = {
     "amino-acids": ["pygenten"],
     "climate": ["constriction", "hdf5plugin", "iris-sample-data", "netCDF4"],
     "el-nino": ["netCDF4"],
+    "topics": ["sparse"],
     "stream": ["iris-sample-data", "netCDF4"],
 }
 SMALL = "shape, chunks = (60, 50, 40), 30"

@@ -142,7 +142,8 @@ def main(arguments: list[str] | None = None) -> None:
     if args.video:
         example = Path(__file__).parents[2] / "examples" / "video_background.py"
         picture = args.output / "mwu-video.png"
-        subprocess.run([sys.executable, example, args.video, "--output", picture], check=True)
+        options = ["--fits", "als", "mwu", "--output", picture]
+        subprocess.run([sys.executable, example, args.video, *options], check=True)
     else:
         print("Figure 3 needs --video.")
 

@@ -8,38 +8,40 @@ innermost, every operation is on whole vector registers, and each nonzero is fet
 import numpy as np
 
 from dtensor.kernels.compiled import jit
+from dtensor.kernels.lanes import LANES, load, spread, store
 from dtensor.kernels.products import Array
-
-LANES = 16
 
 
 @jit
-def expect(out: Array, rates: Array, table: Array, rows: tuple[Array, ...], data: Array) -> None:
-    """Split each count among the components, and add the parts to its rows of `out`."""
-    width = table.shape[1]
-    parts, sums = np.empty(width, np.float32), np.empty(LANES, np.float32)
-    for e in range(len(data)):
-        first, second = rows[0][e], rows[1][e]
-        for k in range(width):
-            parts[k] = table[first, k] * table[second, k]
-        for m in range(2, len(rows)):
-            row = rows[m][e]
-            for k in range(width):
-                parts[k] *= table[row, k]
-        for lane in range(LANES):
-            sums[lane] = np.float32(1e-30)
-        for r in range(width // LANES):
-            for lane in range(LANES):
-                sums[lane] += parts[np.uint64(r * LANES + lane)]
-        for lane in range(LANES):
-            rates[e, lane], sums[lane] = sums[lane], data[e] / sums[lane]
-        for r in range(width // LANES):
-            for lane in range(LANES):
-                parts[np.uint64(r * LANES + lane)] *= sums[lane]
-        for m in range(len(rows)):
-            row = rows[m][e]
-            for k in range(width):
-                out[row, k] += parts[k]
+def expect(out: Array, rates: Array, table: Array, rows: Array, ends: Array, data: Array) -> None:
+    """Split each count among the components, and add the parts to its `rows` of `out`.
+
+    The counts come in runs that stop at `ends`, within which only the last row differs.
+    """
+    rank, last, start = table.shape[1] // LANES, rows.shape[1] - 1, 0
+    shared, sums = np.empty((2, rank * LANES), np.float32)
+    for end in ends:
+        for r in range(rank):
+            product = load(table, rows[start, 0] * rank + r)
+            for m in range(1, last):
+                product = product * load(table, rows[start, m] * rank + r)
+            store(shared, r, product)
+            store(sums, r, spread(0.0))
+        for e in range(start, end):
+            at, rate = rows[e, last] * rank, spread(1e-30)
+            for r in range(rank):
+                rate = rate + load(shared, r) * load(table, at + r)
+            store(rates, e, rate)
+            ratio = spread(data[e]) / rate
+            for r in range(rank):
+                part = load(shared, r) * load(table, at + r) * ratio
+                store(sums, r, load(sums, r) + part)
+                store(out, at + r, load(out, at + r) + part)
+        for m in range(last):
+            at = rows[start, m] * rank
+            for r in range(rank):
+                store(out, at + r, load(out, at + r) + load(sums, r))
+        start = end
 
 
 @jit

@@ -128,7 +128,7 @@ class SparseBlock:
         results = []
         for kept in keeps:
             indices, matrices = self._operands(factors, kept)
-            out = _aligned_zeros((*(self.shape[m] for m in kept), matrices[0].shape[1]))
+            out = aligned_zeros((*(self.shape[m] for m in kept), matrices[0].shape[1]))
             flat = out.reshape(-1, out.shape[-1])
             self._compiled.add_products(flat, self._rows(kept), self.data, indices, matrices)
             results.append(out)
@@ -261,14 +261,15 @@ def _distance(form: Form, coords: Sequence[Array], data: Array) -> float:
     return distance
 
 
-def _aligned_zeros(shape: Sequence[int]) -> Array:
+def aligned_zeros(shape: Sequence[int], dtype: Any = np.float64) -> Array:
     """Rows are fetched at random, and one that straddles a further cache line costs far more."""
-    spacious = np.zeros(math.prod(shape) + 8)
-    return spacious[-spacious.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+    spacious = np.zeros(math.prod(shape) + 16, dtype)
+    start = -spacious.ctypes.data % 64 // spacious.itemsize
+    return spacious[start : start + math.prod(shape)].reshape(shape)
 
 
 def _aligned(matrix: Array) -> Array:
-    copy = _aligned_zeros(matrix.shape)
+    copy = aligned_zeros(matrix.shape)
     copy[...] = matrix
     return copy
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
-from dtensor.kernels.sparse import Entries
+from dtensor.kernels.sparse import Entries, aligned_zeros
 from dtensor.solvers.cp.als import normalized
 
-_ROUNDS = 3
+_ROUNDS = 2, 5  # of trades, the fewest and the most
+_VISITS = 2**17  # nonzeros that one step of each round visits, in all
 _MOMENTUM = 0.7
 _LEAST_PRIOR = 1e-5  # keeps a share that has vanished able to return, and products in range
 
@@ -36,9 +37,14 @@ class Topics:
         self.used, numbers = zip(*(np.unique(i, return_inverse=True) for i in counts.coords))
         self.edges = np.cumsum([0, *map(len, self.used)])
         self.modes = [slice(*pair) for pair in pairwise(self.edges)]
-        self.rows = tuple((i + at).astype(np.uint32) for i, at in zip(numbers, self.edges))
+        # With the longest mode last, the most nonzeros share their other rows.
+        modes = np.argsort(np.diff(self.edges), kind="stable")
+        rows = np.column_stack([numbers[mode] + self.edges[mode] for mode in modes])
+        order = np.lexsort(rows.T[::-1])
+        self.rows = rows[order].astype(np.int32)
+        self.ends = 1 + np.flatnonzero(np.diff(self.rows[:, :-1], axis=0, append=-1).any(axis=1))
         shares = np.maximum(counts.data / counts.data.sum(), 1e-20)
-        self.data = shares.astype(np.float32)
+        self.data = shares[order].astype(np.float32)
         self.even = np.concatenate([np.bincount(i, shares) for i in numbers]).astype(np.float32)
 
     def search(self, rank: int, total: float, rng: np.random.Generator) -> Kruskal:
@@ -46,16 +52,17 @@ class Topics:
         lanes = self._kernels.LANES
         draws = rng.standard_exponential((len(self.even), rank, lanes), np.float32)
         pool, scores = self.climb(draws * (self.even / rank)[:, None, None], 28, 1.0, 0.75)
-        best = pool[..., scores.argmax()]
-        for _ in range(_ROUNDS if rank > 1 else 0):
+        best, score = pool[..., scores.argmax()], scores.max()
+        for _ in range(np.clip(_VISITS // len(self.data), *_ROUNDS) if rank > 1 else 0):
             shares = np.repeat(best[..., None], lanes, axis=2)
             others = pool.reshape(len(pool), -1)
             light = _chances(1 / (best.sum(axis=0) + 1e-20))
             old = rng.choice(rank, lanes - 1, p=light)
             new = rng.choice(others.shape[1], lanes - 1, p=_chances(self.novelty(others, best)))
             shares[:, old, np.arange(1, lanes)] = others[:, new]
-            shares, scores = self.climb(shares, 12, 0.05, 0.5)
-            best = shares[..., scores.argmax()]
+            shares, scores = self.climb(shares, 14, 0.3, 0.55)
+            if scores.max() > score:
+                best, score = shares[..., scores.argmax()], scores.max()
         return self.model(best, total)
 
     def climb(self, shares: Array, steps: int, prior: float, decay: float) -> tuple[Array, Array]:
@@ -64,15 +71,17 @@ class Topics:
         A `prior` that fades keeps early steps from settling each row's component for good.
         """
         kernels, rank = self._kernels, shares.shape[1]
-        new = old = shares.reshape(len(shares), -1)
-        table, rates = np.empty_like(new), np.empty((len(self.data), kernels.LANES), np.float32)
+        table, new, old = aligned_zeros((3, len(shares), rank * kernels.LANES), np.float32)
+        new[...] = shares.reshape(new.shape)
+        rates = aligned_zeros((len(self.data), kernels.LANES), np.float32)
         for step in range(steps):
             added = self.even * np.float32((prior * decay**step + _LEAST_PRIOR) / rank)
             reach = _MOMENTUM if 1 < step < steps - 1 else 0.0
             kernels.maximize(table, new, old, reach, added, self.even, self.edges)
-            old, new = new, np.zeros_like(new)
-            kernels.expect(new, rates, table, self.rows, self.data)
-        return new.reshape(shares.shape), self.data @ np.log(rates).astype(np.float64)
+            old, new = new, old
+            new.fill(0)
+            kernels.expect(new, rates, table, self.rows, self.ends, self.data)
+        return new.reshape(shares.shape), self.data @ np.log(rates, out=rates)
 
     def novelty(self, components: Array, model: Array) -> Array:
         """Each component's weight, times its squared distance from the nearest of the model's."""
