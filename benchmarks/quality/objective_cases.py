@@ -53,8 +53,13 @@ class Case(NamedTuple):
         if self.data.startswith("enron"):
             indices, counts = datasets.coordinates(folder, self.data)
             return Entries(indices, counts, tuple((indices.max(axis=1) + 1).tolist()), False)
-        if self.data == "amino":
-            return np.ascontiguousarray(datasets.amino(folder).transpose(0, 2, 1))
+        if self.data == "amino":  # real data is put in units that suit `DELTA`
+            x = np.ascontiguousarray(datasets.amino(folder).transpose(0, 2, 1))
+            return x if self.constraint else x / 10
+        if self.data == "covid":
+            return datasets.serology() / 2
+        if self.data == "pines3":
+            return np.ascontiguousarray(datasets.indian_pines()[::3, ::3, ::3]) / 1000
         x = _planted(self, rng)
         return np.where(rng.random(SHAPE) < 0.3, np.nan, x) if self.form == "gaps" else x
 
@@ -106,5 +111,8 @@ CASES = [
     *(Case("planted", 5, loss, form=form) for loss in _LOSSES for form in ("numpy", "gaps")),
     *(Case("planted", 5, loss, form=f) for loss in ("poisson", "huber") for f in ("dask", "tucker")),
     *(Case("planted", 5, constraint=each, form=f) for each in _SHAPES for f in ("numpy", "gaps")),
+    Case("amino", 3, "huber"),
+    Case("covid", 3, "huber"),
+    Case("pines3", 3, "gamma"),
     *(Case("amino", 3, constraint=each) for each in _SHAPES),
 ]

@@ -4,8 +4,8 @@
 with --race. "/ ref" is the square root of the objective over it, which is on the scale of an error.
 
 With --race, each peer is timed to the default fit's objective plus 0.01%, or to its own last value
-if it never gets there (">"). It is stopped there, which no user could know, while dtensor's time is
-that of the whole default fit. Times are CPU seconds, after compilation; use one thread.
+if it never gets there (">"). That is compared with the default's first sweep that is as good, and
+with the whole default fit. Times are CPU seconds, after compilation; use one thread.
 """
 
 import argparse
@@ -71,15 +71,19 @@ def measure(case: Case, x: Tensor, cache: Path | None, traces: dict[str, peers.T
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         _fit(case, x, callback=lambda _: True)  # compiles
-        began = time.process_time()
-        fitted = _fit(case, x)
+        began, sweeps = time.process_time(), peers.Trace()
+        fitted = _fit(
+            case,
+            x,
+            callback=lambda m: sweeps.append((time.process_time() - began, m.report.objective)),
+        )
         seconds = time.process_time() - began
     model = Model(*fitted)
     objective = case.objective(x, model)
     row: Row = {"case": case.name, "model": kind, "reference": least, "objective": objective}
     row |= {"degenerate": kind == "cp" and algebra.inflation(best) > 10, "penalised": False}
     row |= {"ratio": math.sqrt(objective / least), "seconds": seconds, "warned": bool(caught)}
-    row |= {"stop": fitted.report.stop_reason, "passes": fitted.report.passes}
+    row |= {"stop": fitted.report.stop_reason, "passes": fitted.report.passes, "sweeps": sweeps}
     if case.loss != "bernoulli":  # whose factors multiply out to the odds
         row |= {"claimed": fitted.error, "error": algebra.error(x, model)}
     if case.form == "dask":
@@ -95,10 +99,13 @@ def measure(case: Case, x: Tensor, cache: Path | None, traces: dict[str, peers.T
 def _race(row: Row, peer: str, points: peers.Trace) -> str:
     last = min(objective for _, objective in points)
     short = last > (target := row["objective"] * (1 + _EQUAL))
-    floor = min(row["reference"], last)
-    seconds = peers.seconds_to(points, last * (1 + _EQUAL) if short else target, floor)
-    times = f"{'>' * short}{seconds:.2f} s, {'>' * short}{seconds / row['seconds']:.1f} times ours"
-    return f"    {peer}: {times}; its objective is {last / row['objective']:.5f} of ours"
+    target = last * (1 + _EQUAL) if short else target
+    seconds = peers.seconds_to(points, target, min(row["reference"], last))
+    ours = min((at for at, value in row["sweeps"] if value and value <= target), default=row["seconds"])
+    return (
+        f"    {peer}: {'>' * short}{seconds:.2f} s, {seconds / ours:.1f} times ours and "
+        f"{seconds / row['seconds']:.1f} times the whole fit; ends at {last / row['objective']:.5f}"
+    )
 
 
 def main(argv: list[str] | None = None) -> list[Row]:

@@ -313,6 +313,7 @@ class GeneralizedCp(Generalized):
 
 class GeneralizedTucker(Generalized):
     id = "tucker-loss-1"
+    tol = 1e-4  # it has no components that must be unique
 
     def __init__(self, tensor: BlockedTensor, problem: TuckerProblem) -> None:
         super().__init__(

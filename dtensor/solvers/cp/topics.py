@@ -15,7 +15,7 @@ from dtensor.kernels.products import Array
 from dtensor.kernels.sparse import Entries, aligned_zeros
 from dtensor.solvers.cp.als import normalized
 
-_ROUNDS = 2, 5  # of trades, the fewest and the most
+_ROUNDS = 3, 5  # of trades, the fewest and the most
 _VISITS = 2**17  # nonzeros that one step of each round visits, in all
 _MOMENTUM = 0.7
 _LEAST_PRIOR = 1e-5  # keeps a share that has vanished able to return, and products in range
