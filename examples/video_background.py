@@ -1,8 +1,8 @@
 """Subtract the background from a video in Zarr, with a robust Tucker model.
 
 A model of low rank in time holds what stays the same from frame to frame, so its residual is what
-moves. Under Huber's loss, whoever passes by leaves no trace in it. Each fit's foreground is compared
-with that of the temporal median. "als" and "mwu" are least-squares CP models.
+moves. Under Huber's loss, whoever passes by leaves no trace in it. Each fit's foreground is
+compared with that of the temporal median. "als" and "mwu" are least-squares CP models.
 
 Give a video from a fixed camera, such as OpenCV's vtest.avi (Debian package opencv-doc), or a .npy
 of frames x rows x columns. Needs matplotlib, and av for a video.

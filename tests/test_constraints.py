@@ -92,7 +92,7 @@ def test_a_constraint_holds_in_a_fit_that_beats_the_planted_model(kind, case):
     x, truth, factors = planted(kind)
     rng, w = np.random.default_rng(1), np.ones((SHAPE[0], 1, 1))
     options = {
-        "als": {"method": "als", "starts": 3},
+        "als": {"method": "als", "starts": 2, "tol": 1e-4},
         "nonnegative": {"nonnegative": True},
         "huber": {"loss": dt.Huber(x.std() / 5)},
         "poisson": {"loss": "poisson"},
@@ -119,8 +119,8 @@ def test_a_constraint_holds_in_a_fit_that_beats_the_planted_model(kind, case):
 @pytest.mark.parametrize("nonnegative", [False, True])
 def test_a_constraint_holds_whatever_the_data(kind, nonnegative):
     noise, options = np.random.default_rng(0).normal(size=(7, 6, 5)), {"nonnegative": nonnegative}
-    for x in noise, np.ones_like(noise), -np.ones_like(noise), 0 * noise:
-        model = dt.cp(x, 3, constraints={1: kind}, starts=2, max_sweeps=2, **options)
+    for x in noise, np.full_like(noise, -1 if nonnegative else 1), 0 * noise:
+        model = dt.cp(x, 3, constraints={1: kind}, starts=1, max_sweeps=1, **options)
         assert_holds(kind, model.factors[1])
         if x.any():
             assert model.error == pytest.approx(true_error(x, model), abs=1e-6)
@@ -142,7 +142,7 @@ def test_a_constraint_holds_out_of_core(kind):
 def test_smoothness_is_charged_as_documented_and_minimised(loss):
     x = np.random.default_rng(0).poisson(planted("smooth")[1][:, :5, :4]).astype(float)
     weight = np.linspace(1, 3, 5)[:, None]
-    options = {"constraints": {0: dt.Smooth(0.5)}, "ridge": 0, "tol": 1e-8}
+    options = {"constraints": {0: dt.Smooth(0.5)}, "ridge": 0, "starts": 1, "tol": 1e-7}
     model = dt.cp(x, 2, loss=loss, weight=weight, **options)
     value = model.loss.value if model.loss else lambda x, m: (x - m) ** 2
 

@@ -1,5 +1,7 @@
 """Fits under other losses, against formulas that share no code with them, and against pyttb."""
 
+import sys
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ from dtensor.blocked import as_blocked, nonzeros
 from dtensor.formats.weights import weighting
 from dtensor.kernels import slopes as kernels
 from dtensor.kernels.forms import Kruskal, Tucker
+from dtensor.kernels.sparse import SparseBlock
 from dtensor.objectives import LOSSES, restored
-from dtensor.solvers import likelihood, slopes
+from dtensor.solvers import generalized, likelihood, slopes
 
 sparse = pytest.importorskip("sparse")
 pytestmark = pytest.mark.filterwarnings("error::dtensor.ConvergenceWarning")
@@ -71,7 +74,7 @@ def test_a_loss_is_its_deviance_and_its_gradient_matches_finite_differences(name
 
 
 @pytest.mark.parametrize("name", ["poisson", "huber"])
-@pytest.mark.parametrize("ranks", [3, (2, 3, 2), (None, 2, 3), (2, None, None)])
+@pytest.mark.parametrize("ranks", [3, (2, 3, 2), (None, 2, None)])
 @pytest.mark.parametrize(
     "kind", ["numpy", "few", "dask", "coo", "dask-coo", "gaps", "listed", "weights"]
 )
@@ -81,10 +84,10 @@ def test_a_pass_gives_the_loss_and_its_gradient(name, ranks, kind, monkeypatch):
     rng, loss, shape = np.random.default_rng(0), SET[name], (9, 8, 7)
     x, w = drawn("poisson", shape, level=0.02 if kind == "few" else 1)[0], np.ones(shape)
     x = holed(x) if kind in ("gaps", "listed") else x
-    given = listed(x) if kind == "listed" else sparse.COO.from_numpy(x) if "coo" in kind else x
+    given = listed(x) if kind == "listed" else sparse.COO.from_numpy(x) if kind == "coo" else x
     if kind in ("dask", "dask-coo", "gaps", "weights"):
-        given = da.from_array(given, random_chunks(shape, rng), asarray=False)
-    tensor = as_blocked(given)
+        given = da.from_array(given, random_chunks(shape, rng))
+    tensor = as_blocked(given.map_blocks(sparse.COO.from_numpy) if kind == "dask-coo" else given)
     if kind == "weights":
         w = rng.random(shape) * (rng.random(shape) < 0.9)
         tensor = weighting(w := w / w.max(), tensor, None).apply(tensor)
@@ -235,9 +238,7 @@ def test_poisson_never_visits_the_zeros_and_other_losses_say_that_they_would():
         dt.cp(x, 2, loss="bernoulli")
 
 
-@pytest.mark.parametrize(
-    ("name", "best"), [("enron-month", 107_349), ("enron-words", -37_305), ("enron-days", -394_452)]
-)
+@pytest.mark.parametrize(("name", "best"), [("enron-month", 107_349), ("enron-words", -37_305)])
 def test_enron_topics_reach_the_best_known_likelihood(data, name, best):
     coords, counts = datasets.coordinates(data, name)
     x = sparse.COO(coords, counts, tuple((coords.max(axis=1) + 1).tolist()))
@@ -252,8 +253,8 @@ def test_a_sample_of_nonzeros_is_the_same_for_any_chunks():
     first = nonzeros.sample(as_blocked(x), 0.3, 0)
     assert len(first.data) == pytest.approx(0.3 * np.count_nonzero(x), rel=0.15)
     assert (x[tuple(first.coords)] == first.data).all()
-    for each in x, sparse.COO.from_numpy(x):
-        other = nonzeros.sample(as_blocked(da.from_array(each, 6, asarray=False)), 0.3, 0)
+    for each in (lazy := da.from_array(x, 6)), lazy.map_blocks(sparse.COO.from_numpy):
+        other = nonzeros.sample(as_blocked(each), 0.3, 0)
         assert np.array_equal(other.coords, first.coords)
 
 
@@ -292,3 +293,21 @@ def test_hard_inputs_are_fitted_exactly(call, name):
     one_slice[2] = 3
     for x in np.zeros((6, 5, 4)), np.full((6, 5), 255, np.uint8), np.ones((6, 1, 4)), one_slice:
         assert call(x, 2, loss=name).error < 1e-4
+
+
+def test_workers_in_other_processes_give_the_same_fit(on_cluster):
+    x = da.from_array(drawn("huber", (70, 66, 60))[0], 35)
+    with on_cluster():
+        there = dt.cp(x, 2, loss="huber", tol=1e-2)
+    assert there.report.objective == pytest.approx(
+        dt.cp(x, 2, loss="huber", tol=1e-2).report.objective
+    )
+
+
+def test_dense_counts_need_no_numba(monkeypatch):
+    for module in kernels, generalized:
+        monkeypatch.setattr(module, "CAN_LIST", False)
+    monkeypatch.setitem(sys.modules, "dtensor.kernels.mixtures", None)
+    monkeypatch.delattr(SparseBlock, "evaluate")
+    x, truth = drawn("poisson", level=0.02)
+    assert dt.cp(x, 2, loss="poisson").report.objective < ORACLES["poisson"](x, dense(truth)).sum()

@@ -1,4 +1,4 @@
-"""Fits under other losses and under constraints, with objectives that share no code with dtensor."""
+"""Fits under other losses and constraints, with objectives that share no code with dtensor."""
 
 import zlib
 from pathlib import Path
@@ -109,7 +109,11 @@ _SHAPES = ["unimodal", "simplex", "orthogonal", "smooth"]
 CASES = [
     *(Case(f"enron-{name}", 10, "poisson", form="coo") for name in ("month", "words", "days")),
     *(Case("planted", 5, loss, form=form) for loss in _LOSSES for form in ("numpy", "gaps")),
-    *(Case("planted", 5, loss, form=f) for loss in ("poisson", "huber") for f in ("dask", "tucker")),
+    *(
+        Case("planted", 5, loss, form=f)
+        for loss in ("poisson", "huber")
+        for f in ("dask", "tucker")
+    ),
     *(Case("planted", 5, constraint=each, form=f) for each in _SHAPES for f in ("numpy", "gaps")),
     Case("amino", 3, "huber"),
     Case("covid", 3, "huber"),

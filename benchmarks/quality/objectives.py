@@ -101,7 +101,9 @@ def _race(row: Row, peer: str, points: peers.Trace) -> str:
     short = last > (target := row["objective"] * (1 + _EQUAL))
     target = last * (1 + _EQUAL) if short else target
     seconds = peers.seconds_to(points, target, min(row["reference"], last))
-    ours = min((at for at, value in row["sweeps"] if value and value <= target), default=row["seconds"])
+    ours = min(
+        (at for at, value in row["sweeps"] if value and value <= target), default=row["seconds"]
+    )
     return (
         f"    {peer}: {'>' * short}{seconds:.2f} s, {seconds / ours:.1f} times ours and "
         f"{seconds / row['seconds']:.1f} times the whole fit; ends at {last / row['objective']:.5f}"

@@ -12,6 +12,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+_intrinsic: Any = intrinsic  # callers leave out the first argument, which mypy cannot know
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -28,7 +29,7 @@ def _pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [arguments[1]])
 
 
-@intrinsic
+@_intrinsic
 def load(_: Any, array: Any, number: Any) -> Any:
     """That vector of a contiguous float32 array, counting from its start."""
 
@@ -38,7 +39,7 @@ def load(_: Any, array: Any, number: Any) -> Any:
     return _LANES(array, types.intp), code
 
 
-@intrinsic
+@_intrinsic
 def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _pointer(context, builder, signature, arguments), align=4)
@@ -46,7 +47,7 @@ def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
     return types.void(array, types.intp, _LANES), code
 
 
-@intrinsic
+@_intrinsic
 def spread(_: Any, value: Any) -> Any:
     """The number in every lane."""
 

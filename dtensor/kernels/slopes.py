@@ -8,6 +8,7 @@ of the parts gives the diagonal of the Gauss-Newton matrix; for Tucker, but for 
 
 import math
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ from dtensor.kernels.products import (
 from dtensor.kernels.reading import Reading
 from dtensor.kernels.sparse import Entries, SparseBlock
 
+CAN_LIST = find_spec("numba") is not None
+"""Whether dense data can be worked on by its nonzeros, which takes an optional library."""
 RUN = 2**19  # nonzeros that are worked on at once
 _PIECE = 2**14  # dense entries that are, so that the loss's temporaries stay in the cache
 _SLAB, _DESIGN = 2**22, 2**19  # the most entries that are unfolded at once, and of their design
@@ -140,7 +143,7 @@ def slopes(
 
 
 def _few_nonzeros(values: Array) -> Entries | None:
-    if _SPARSE * np.count_nonzero(stored := values != 0) > values.size:
+    if not CAN_LIST or _SPARSE * np.count_nonzero(stored := values != 0) > values.size:
         return None
     coords = np.unravel_index(np.flatnonzero(stored), values.shape)
     return Entries([np.ascontiguousarray(c) for c in coords], values[coords], values.shape, False)

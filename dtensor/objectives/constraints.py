@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from dtensor.io import extras
 from dtensor.kernels.products import Array
 from dtensor.objectives.losses import Settings
 
@@ -79,6 +80,11 @@ class Signed(Constraint):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), nonnegative=True)
         return twin
+
+
+def shapes() -> Any:
+    """The module `kernels.shapes`. Numba is optional, and slow to import."""
+    return extras.require("dtensor.kernels.shapes", "sparse")
 
 
 def row_by_row(kernel: Any, columns: Array, curvature: Array | float, *settings: Any) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from dtensor.kernels.products import Array
 from dtensor.kernels.rows import hals
-from dtensor.objectives.constraints import Constraint
+from dtensor.objectives.constraints import Constraint, shapes
 
 
 class Simplex(Constraint):
@@ -22,8 +22,6 @@ class Simplex(Constraint):
         return (shares / scales[..., None, :]).mT
 
     def solve(self, gram: Array, rhs: Array, old: Array) -> Array:
-        from dtensor.kernels.shapes import simplex  # Numba is slow to import
-
         if (unscaled := ~old.any(axis=-2).all(axis=-1)).any():  # as a random start is
             rough = hals(gram, rhs, old, lambda column, *_: np.maximum(column, 0))
             old = np.where(np.expand_dims(unscaled, (-2, -1)), rough, old)
@@ -32,7 +30,7 @@ class Simplex(Constraint):
             sizes, rank = 1 / scales[model], old.shape[-1]
             grams = np.ascontiguousarray(gram[model] * sizes * sizes[:, None])
             targets = np.ascontiguousarray(rhs[model] * sizes)
-            simplex(shares[model], grams.reshape(-1, rank, rank), targets)
+            shapes().simplex(shares[model], grams.reshape(-1, rank, rank), targets)
         return _alive(shares) / scales[..., None, :]
 
     def presented(self, factor: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dtensor import options
 from dtensor.kernels.products import Array
-from dtensor.objectives.constraints import Constraint, Signed, row_by_row
+from dtensor.objectives.constraints import Constraint, Signed, row_by_row, shapes
 
 
 class Smooth(Signed):
@@ -32,11 +32,9 @@ class Smooth(Signed):
         return np.maximum(columns, 0) if self.nonnegative else columns
 
     def nearest(self, column: Array, component: int, curvature: Array) -> Array:
-        from dtensor.kernels.shapes import smooth  # Numba is slow to import
-
         bands = self.strength * _bands(column.shape[-1], self.order)
         curvature = np.maximum(curvature, 1e-13 * bands.max())  # or rounding makes it singular
-        return row_by_row(smooth, column, curvature, bands, self.nonnegative)
+        return row_by_row(shapes().smooth, column, curvature, bands, self.nonnegative)
 
     def pull(self, factor: Array) -> Array:
         differences = np.diff(factor, self.order, axis=-2)

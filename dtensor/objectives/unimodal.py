@@ -3,7 +3,7 @@
 import math
 
 from dtensor.kernels.products import Array
-from dtensor.objectives.constraints import Signed, row_by_row
+from dtensor.objectives.constraints import Signed, row_by_row, shapes
 
 
 class Unimodal(Signed):
@@ -15,6 +15,5 @@ class Unimodal(Signed):
         return self.nearest(columns, 0, 1.0)
 
     def nearest(self, column: Array, component: int, curvature: Array | float) -> Array:
-        from dtensor.kernels.shapes import unimodal  # Numba is slow to import
-
-        return row_by_row(unimodal, column, curvature, 0.0 if self.nonnegative else -math.inf)
+        lowest = 0.0 if self.nonnegative else -math.inf
+        return row_by_row(shapes().unimodal, column, curvature, lowest)

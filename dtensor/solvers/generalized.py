@@ -13,7 +13,7 @@ from dtensor.blocked import BlockedTensor, OutOfPasses, coverage, nonzeros
 from dtensor.kernels.forms import Form, Kruskal, Tucker
 from dtensor.kernels.matching import match
 from dtensor.kernels.products import Array
-from dtensor.kernels.slopes import part_modes, parts, with_parts
+from dtensor.kernels.slopes import CAN_LIST, part_modes, parts, with_parts
 from dtensor.kernels.sparse import Entries
 from dtensor.objectives import settled
 from dtensor.objectives.constraints import NonNegative
@@ -104,7 +104,8 @@ class Generalized(Solver):
                 paths.append(path)
                 ends = sorted(each.point.objective for each in paths)
                 same = _SAME * abs(ends[0]) + 1e-9 * (paths[0].objectives or ends)[0]
-                if not self.starts and len(ends) > 1 and ends[1] - ends[0] <= same:
+                twice = len(ends) > 1 and ends[1] - ends[0] <= same
+                if not self.starts and (twice or self._descent(loss).is_exact(path.point)):
                     break
         except OutOfPasses:
             if not paths:
@@ -197,7 +198,7 @@ class Survey:
     def is_thin(self) -> bool:
         """Whether these are counts of which most are zero."""
         complete = not self.tensor.has_gaps and self.loss.nonnegative
-        return complete and 0 < 5 * self.totals.nonzeros < self.tensor.size
+        return CAN_LIST and complete and 0 < 5 * self.totals.nonzeros < self.tensor.size
 
     def has_topics(self, penalties: Penalties) -> bool:
         return self.is_thin and not penalties.ordered

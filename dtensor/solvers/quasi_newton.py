@@ -93,8 +93,13 @@ class QuasiNewton:
             value += float(self.penalties.cost(normalized(parts(form))))
         return Point(form, value, distance, gradient, diagonal)
 
+    def is_exact(self, point: Point) -> bool:
+        return not self.penalties.charges and point.distance <= 1e-26 * self.tensor.energy
+
     def step(self, path: Path) -> Path:
         """One pass as a rule, and more if the step must be shortened."""
+        if self.is_exact(path.point):
+            return path._replace(stuck=True)
         point, damping, pairs = path.point, path.damping, list(zip(path.moves, path.turns))
         form, slope = point.form, self._slope(point)
         here = self._vector(form, parts(form))
