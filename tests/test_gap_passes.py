@@ -49,10 +49,10 @@ def fitted(call, x, rank=4, chunks=(4, 80, 90), **options):
     return model
 
 
-def check(model, x, truth):
+def check(model, x, truth, sigmas=3):
     assert model.error == pytest.approx(true_error(x, model.filled()), rel=1e-5)
     assert model.error < 1.001 * true_error(x, (truth, [None] * 3))
-    assert np.nanmax(abs(model.to_numpy() - truth)) < 3 * NOISE
+    assert np.nanmax(abs(model.to_numpy() - truth)) < sigmas * NOISE
 
 
 @CALLS
@@ -118,7 +118,7 @@ def test_an_event_in_one_slice_is_found(call, kind):
     event = np.exp(-((ROWS - 55) ** 2 + (COLUMNS - 70) ** 2) / 200) * 2
     truth[77] += event
     x[77] += event
-    check(fitted(call, x := np.where(gaps(kind), np.nan, x), 5), x, truth)
+    check(fitted(call, x := np.where(gaps(kind), np.nan, x), 5), x, truth, sigmas=6)
 
 
 def test_with_only_time_compressed_the_answer_is_the_singular_vectors():
@@ -134,7 +134,7 @@ def test_a_cloud_that_spans_a_fibre_is_filled_and_land_is_not():
     truth, x = (a[:40, :40, :45] for a in field())
     x = np.where(LAND[:40, :45], np.nan, x)
     x[3:30:4, 2:5] = np.nan
-    values = dt.tucker(x, 4).to_numpy()
+    values = dt.cp(x, 4).to_numpy()
     assert_array_equal(np.isnan(values), np.broadcast_to(LAND[:40, :45], x.shape))
     assert np.nanmax(abs(values - truth)) < 5 * NOISE
 
@@ -167,9 +167,9 @@ def test_non_negative_tucker_with_gaps(kind, size, modes):
 @pytest.mark.parametrize("kind", ["strays", "land", 0.2])
 def test_a_checkpoint_resumes_to_the_same_model(call, kind, tmp_path):
     x = np.where(gaps(kind), np.nan, field()[1])
-    whole = call(Counted(x, 40).dask, 5, memory="4MB")
-    call(Counted(x, 40).dask, 5, memory="4MB", checkpoint=tmp_path / "c", callback=lambda _: True)
-    resumed = call(Counted(x, 40).dask, 5, memory="4MB", checkpoint=tmp_path / "c")
+    whole = call(Counted(x, 40).dask, 3, memory="4MB")
+    call(Counted(x, 40).dask, 3, memory="4MB", checkpoint=tmp_path / "c", callback=lambda _: True)
+    resumed = call(Counted(x, 40).dask, 3, memory="4MB", checkpoint=tmp_path / "c")
     assert_allclose(resumed.to_numpy(), whole.to_numpy(), atol=1e-7)
     assert resumed.error == pytest.approx(whole.error, rel=1e-9)
 

@@ -23,7 +23,6 @@ _READ = 160  # or as reading one from storage
 _PASS = 2**25  # or as setting up a pass, and Python's part in a sweep
 _NONZERO = 16  # dense entries that cost as much as a nonzero, whose rows are fetched at random
 _MOST_STARTS = 8  # at once; Python's time for a step then equals the arithmetic on a usual copy
-_SPARE = 2**28  # bytes that starts may hold side by side, however small the data
 _SAVING = 2  # a copy must cut a sweep's work by this, to repay the passes that make and mend it
 _FEW = 10  # observations per parameter; with fewer, least squares predicts clearly worse
 
@@ -104,7 +103,9 @@ def _compressed(tensor: BlockedTensor, ranks: Ranks) -> Layout:
     # between minima, so there are twice as many if a pass costs far less than the starts will.
     columns = max(rank or 0 for rank in ranks)
     usual = max(4, columns // 2 + 1) if tensor.ndim < 5 else 2
-    cheap = 32 * _entries(tensor) * (columns + 2 * usual) <= _ROUND
+    most = columns + 2 * usual
+    views = sum(tensor.shape) * most ** (tensor.ndim - 1) * tensor.is_sparse
+    cheap = 32 * (_entries(tensor) + views) * most <= _ROUND
     for spare in usual * (1 + cheap), usual, 2:
         if pays(widths := [r and min(r + spare, n) for r, n in zip(ranks, tensor.shape)]):
             wider = [w and r and w + r for w, r in zip(widths, ranks)]
@@ -169,7 +170,7 @@ def sweep(target: Target, columns: int) -> float:
 def starts(target: Target, columns: int) -> int:
     """How many to try at once. A trial takes some fifty steps."""
     affordable = _ROUND / (50 * sweep(target, columns))
-    room = min(target.tensor.budget.workspace, max(target.tensor.source.nbytes, _SPARE))
+    room = target.tensor.budget.workspace
     return max(int(min(affordable, _MOST_STARTS, room / start_bytes(target, columns))), 1)
 
 
