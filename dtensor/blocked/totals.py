@@ -121,8 +121,16 @@ def summed(
 def _sum_terms(
     terms: Function, keeps: Sequence[Sequence[Modes]], tile: Tile, *arguments: Any
 ) -> list[Array]:
-    arrays = map(tile.weighted, terms(tile, *arguments))
-    return [cells.total(a, tile.block, kept) for a, each in zip(arrays, keeps) for kept in each]
+    pairs, weights = zip(terms(tile, *arguments), keeps), tile.kernels.weights
+    if weights is None or isinstance(tile.block, Entries):
+        weighted = ((tile.weighted(a), each) for a, each in pairs)
+        return [cells.total(a, tile.block, kept) for a, each in weighted for kept in each]
+    # Sums along modes where the weights do not vary come first, and leave little to multiply.
+    varying, sums = {mode for mode, n in enumerate(weights.shape) if n > 1}, []
+    for array, each in (pair for pair in pairs if pair[1]):
+        part = weights * cells.total(array, tile.block, sorted(varying.union(*each)))
+        sums += [cells.total(part, part, kept) for kept in each]
+    return sums
 
 
 def totals_of(block: Any, *calls: tuple[Function, tuple[Any, ...]]) -> list[Array]:

@@ -53,6 +53,9 @@ def sweep_costs(tensor: BlockedTensor, widths: Ranks) -> dict[Schedule, float]:
     # Each tile returns `width` slices, so it must have room for many more.
     if long and tensor.shape[mode] >= 16 * width and tensor.holds_slices(mode, 16 * width):
         options[Schedule(along=mode)] = costs.reading(tensor, 2 * width) + work(mode)
+    elif len(modes) == 1 and not tensor.is_loaded and tensor.holds_slices(mode, width):
+        # A whole power step in each pass is worth the merging: otherwise one takes two passes.
+        options[Schedule(along=mode)] = costs.reading(tensor, 2 * width) + 2 * work(mode)
     return options
 
 

@@ -70,8 +70,9 @@ class SubspaceIteration(Solver):
         """The ranks with their oversampling, of which there is less if memory is short."""
         shape, budget = self.tensor.shape, self.tensor.budget
         # Every column multiplies the core. But in a matrix, only they speed convergence.
+        order = 2 if len(compressed(ranks)) == 1 else len(shape)
         usual = [
-            self.oversampling or max(int(2 * max(r or 0, 20) / len(shape) ** 2 + 0.5), PROBES)
+            self.oversampling or max(int(2 * max(r or 0, 20) / order**2 + 0.5), PROBES)
             for r in ranks
         ]
         choices = [usual, [PROBES] * len(shape), [0] * len(shape)]
@@ -138,6 +139,8 @@ class SubspaceIteration(Solver):
     def _is_contested(self, state: State) -> bool:
         """Whether to look for an optimum that trades the weakest direction for another."""
         if not (self.restart and self.fixed_ranks) or state.carry.get("ambiguity", 0) < _CLEAR:
+            return False
+        if len(compressed(self.ranks)) == 1:  # a truncated SVD has no other optimum
             return False
         prize = _TRADED * weakest(state.carry["wide"].core, self.ranks)
         worthwhile = relative_gain(self.tensor, prize, state.error) > self.tol
