@@ -167,10 +167,10 @@ def sweep(target: Target, columns: int) -> float:
     return 2 * columns * (entries + pattern * (columns + 1) / 2) + sum(target.shape) * columns**2
 
 
-def starts(target: Target, columns: int) -> int:
-    """How many to try at once. A trial takes some fifty steps."""
+def starts(target: Target, columns: int, together: bool = True) -> int:
+    """How many to try, which need room if they step `together`. A trial takes some fifty steps."""
     affordable = _ROUND / (50 * sweep(target, columns))
-    room = target.tensor.budget.workspace
+    room = target.tensor.budget.workspace if together else math.inf
     return max(int(min(affordable, _MOST_STARTS, room / start_bytes(target, columns))), 1)
 
 

@@ -116,7 +116,9 @@ def iterate(
 
 
 def _settled(state: State, previous: State | None, tol: float, tensor: BlockedTensor) -> bool:
-    if state.exact and state.error <= max(rounding_error(tensor), _EXACT):
+    if state.exact and state.error <= max(
+        rounding_error(tensor), _EXACT * (1 + 9 * tensor.has_gaps)
+    ):
         return True
     if state.change is not None:
         return state.change < tol

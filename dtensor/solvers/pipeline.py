@@ -185,7 +185,7 @@ class Pipeline(Solver):
         given = None if self.is_thin else self.given()
         copy = copy or self.rough_copy(target.tensor)
         first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
-        plain = first and not self.starts and target.mask is None
+        plain = first and not self.starts
         if plain and copy and copy.target is target and copy.is_clear(10):
             walks = self.descend(target, first[:1], tuning)
             excess = walks[0].distance[0] - copy.tucker.error**2 * self.tensor.energy

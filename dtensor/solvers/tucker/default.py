@@ -149,7 +149,8 @@ class DefaultTucker(Pipeline):
 
     def first(self, copy: Copy) -> list[Tucker]:
         target, modes = copy.target, self.problem.nonnegative
-        restarts = costs.starts(target, 8 * self.columns) if target.mask is None else 0
+        clear = target.mask is not None and copy.is_clear(10)
+        restarts = 0 if clear else costs.starts(target, 8 * self.columns)
         model = copies.truncated(target, self.ranks, None, restarts, self.rng())[0]
         if modes:
             return [nonnegative.nonnegative_start(model, modes), self._from_cp(target, copy)]
@@ -158,6 +159,8 @@ class DefaultTucker(Pipeline):
     def search(self, target: Target, first: list[Tucker], tuning: Tuning) -> list[Walk]:
         """Gaps give the factors several optima, so random starts join in until three agree."""
         count = costs.starts(target, 4 * self.columns) // 2
+        if target.mask is not None:  # its pattern costs a sweep far less than scattered gaps do
+            count = costs.starts(target, self.columns, together=False) // 2
         count *= target.has_gaps and not self.problem.nonnegative
         inner, bases = target.in_coordinates(self.free_modes())
 
