@@ -1,5 +1,6 @@
 """A fit never reads twice what its budget can hold."""
 
+import shutil
 import time
 
 import dask
@@ -57,6 +58,12 @@ def test_what_fits_is_read_once_and_changes_no_model(call, options, monkeypatch)
     assert unkept.report.passes >= 2
     assert model.report.sweeps == unkept.report.sweeps
     assert_allclose(model.to_numpy(), unkept.to_numpy(), atol=1e-8)
+
+
+def test_a_store_that_vanishes_is_missed_although_it_is_kept(tmp_path):
+    x = zarr.create_array(tmp_path / "x", data=VALUES, chunks=(24, 40, 36))
+    with pytest.raises(FileNotFoundError):
+        dt.cp(x, callback=lambda _: shutil.rmtree(tmp_path / "x"), **ALS)
 
 
 def test_as_much_is_kept_as_the_budget_holds():

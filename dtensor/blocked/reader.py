@@ -15,6 +15,7 @@ from dtensor.blocked.journal import Tally
 from dtensor.blocked.passes import Checksum, Meter, Rescaled, ask_directly, ask_tiles
 from dtensor.blocked.questions import Question
 from dtensor.blocked.sources import Source, origin
+from dtensor.io import Stored
 from dtensor.kernels.products import Array, Box
 from dtensor.kernels.reading import SAFE_ENERGY, GapFound, Reading
 
@@ -174,6 +175,8 @@ class Reader:
         keeper, source = self.meter.keeper, self.source
         if keeper is None or source.local or keeper.source is not origin(source):
             return None
+        if isinstance(keeper.source.array, Stored):  # a lost store must not go unnoticed
+            keeper.source.array.require_present()
         asked = question if whole else Checksum()  # a sample's tiles are no larger
         each = footprint.of_pass(self, asked, scheduler)
         keeper.limit(keeping.capacity(source, self.budget, scheduler, keeper.solver, each))

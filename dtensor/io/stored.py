@@ -63,6 +63,13 @@ class Stored(ABC):
         """Whether each chunk is an object of its own, which is decoded straight into a region."""
         return getattr(getattr(self, "source", None), "scattered", False)
 
+    def require_present(self) -> None:
+        """Raise if its local storage has gone. No values are read."""
+        if isinstance(source := getattr(self, "source", None), Stored):
+            source.require_present()
+        elif isinstance(file := getattr(self, "file", None), Pinned):
+            file.locate()
+
     def __getitem__(self, key: Any) -> np.ndarray:
         """Read a region. The result may be read-only, and need not be contiguous."""
         key = key if isinstance(key, tuple) else (key,)

@@ -8,6 +8,7 @@ import numpy as np
 
 from dtensor.io.distant import fetch, on_network
 from dtensor.io.fast_zarr import accelerated, usable
+from dtensor.io.faults import retried
 from dtensor.io.plain_zarr import PlainChunks, parts
 from dtensor.io.stored import Region, Stored
 from dtensor.io.urls import redacted
@@ -41,6 +42,10 @@ class ZarrArray(Stored):
     @property
     def _is_remote(self) -> bool:
         return getattr(self.array.store, "is_remote", False)
+
+    def require_present(self) -> None:
+        if self.folder:
+            retried(lambda: self.array.store.confirm_absent([]), f"Cannot read {self.name}")
 
     def _read(self, region: Region) -> np.ndarray:
         folder, block = self.folder, None
