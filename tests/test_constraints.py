@@ -8,6 +8,7 @@ from oracles import congruence, dense, true_error
 from scipy.optimize import isotonic_regression, lsq_linear, minimize
 
 import dtensor as dt
+from benchmarks.quality import objectives, summary
 from dtensor.objectives import CONSTRAINTS
 from dtensor.objectives.penalties import Penalties
 from dtensor.solvers.cp.als import normalized
@@ -170,6 +171,23 @@ def test_known_columns_stay_in_their_places(loss, nonnegative):
     first = dt.cp(x, RANK, fixed={1: 5 * known[:, 2]}, **options)
     assert_allclose(first.factors[1][:, 0], known[:, 2], atol=1e-14)
     assert congruence(first.factors, factors) > 0.99
+
+
+def test_one_known_column_is_matched_by_label():
+    xarray = pytest.importorskip("xarray")
+    x, _, factors = planted("smooth")
+    coords = {"b": np.arange(SHAPE[1])}
+    x = xarray.DataArray(x, dims=("a", "b", "c"), coords=coords)
+    backwards = xarray.DataArray(factors[1][:, 0], coords)[::-1]
+    for known in backwards, backwards.to_series():
+        column = dt.cp(x, 1, fixed={"b": known}, starts=1).factors[1][:, 0]
+        assert_allclose(column, factors[1][:, 0] / np.linalg.norm(factors[1][:, 0]))
+
+
+def test_the_benchmark_has_a_row_that_meets_its_bars(tmp_path):
+    (row,) = objectives.main(["--only", "planted orthogonal 5 numpy", "--cache", str(tmp_path)])
+    assert row["match"] > 0.99
+    assert summary.missed(row) == []
 
 
 def test_a_unimodal_fit_is_no_worse_than_tensorlys():

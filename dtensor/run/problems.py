@@ -10,6 +10,7 @@ from dtensor import options
 from dtensor.blocked import BlockedTensor
 from dtensor.formats.matching import is_pair, matched_factor, matched_model
 from dtensor.formats.peers import unwrap
+from dtensor.io.extras import is_from
 from dtensor.kernels.forms import Kruskal
 from dtensor.kernels.products import Array
 from dtensor.objectives import CONSTRAINTS, as_loss
@@ -209,7 +210,7 @@ def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> di
     """From a mapping of modes to factors, or from modes whose factors `init` holds."""
     if isinstance(fixed, Mapping):
         given = {
-            mode: matched_factor(f, fit.labels, mode)
+            mode: matched_factor(_as_columns(f), fit.labels, mode)
             for key, f in fixed.items()
             for mode in fit.modes(key, "fixed")
         }
@@ -219,6 +220,15 @@ def _fixed_factors(fixed: Any, start: Kruskal | None, fit: Fit, rank: int) -> di
         given = {mode: start.factors[mode] for mode in modes if start is not None}
     columns = {mode: _known_columns(factor, mode, fit, rank) for mode, factor in given.items()}
     return {mode: factor for mode, factor in columns.items() if not np.isnan(factor).all()}
+
+
+def _as_columns(factor: Any) -> Any:
+    """One labelled column as a labelled matrix, so that its rows are matched by label too."""
+    if is_from(factor, "pandas", "Series"):
+        return factor.to_frame()
+    if is_from(factor, "xarray", "DataArray") and factor.ndim == 1:
+        return factor.expand_dims("component", -1)
+    return factor
 
 
 def _known_columns(value: Any, mode: int, fit: Fit, rank: int) -> Array:
