@@ -180,3 +180,22 @@ def test_the_same_model_on_a_cluster(kind, on_cluster):
     here = dt.tucker(x, 4, memory="5MB")
     with on_cluster():
         assert_allclose(dt.tucker(x, 4, memory="5MB").to_numpy(), here.to_numpy(), atol=1e-4)
+
+
+@CALLS
+@pytest.mark.parametrize("kind", ["strays", "clouds"])
+@pytest.mark.parametrize(
+    ("unit", "options"),
+    [
+        (1e200, {}),
+        (1, {"center": 0, "weight": np.linspace(0, 1, SHAPE[1])[:, None]}),
+        (1, {"max_passes": 2}),
+    ],
+)
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::dtensor.ConvergenceWarning")
+def test_the_error_is_true_under_other_options(call, kind, unit, options):
+    x = np.where(gaps(kind), np.nan, field()[1])[:50] * unit
+    if kind == "clouds" and "max_passes" in options:
+        options = {"max_passes": 5}
+    model = call(x, 3, **options)
+    assert (model.error or model.report.error_estimate) == pytest.approx(model.score(x), rel=1e-4)

@@ -57,6 +57,7 @@ def as_block(values: Any, reading: Reading, box: Box) -> DenseBlock | SparseBloc
     return SparseBlock(values, reading, None if weights is None else cells.spread(weights, values))
 
 
+@np.errstate(all="ignore")
 def without_strays(values: Any, box: Box, most: int) -> tuple[Array, Array] | None:
     """A dense block whose gaps hold the mean of their neighbours, if there are at `most` so many.
 

@@ -95,8 +95,9 @@ class Sweeps(Generic[M]):
                 tensor.has_gaps, self._norm = saved["raw_gaps"], saved.get("norm")
                 self._units = saved["preprocessing"]
             else:
-                modes = fit.center, fit.scale
-                prepared = prepare(tensor, *modes, weighing.measured, self._glimpsed)
+                # Slices of weight 0 are gaps to that pass, but not to the fit.
+                rank = 0 if weighing.left_out else self._glimpsed
+                prepared = prepare(tensor, fit.center, fit.scale, weighing.measured, rank)
                 _, self._units, self._norm, survey = prepared
             tensor = self._units.apply(tensor)
             tensor.meter.limit -= 1  # in case of a pass for the error in the data's own units

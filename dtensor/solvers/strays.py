@@ -35,6 +35,8 @@ def refilled(tensor: BlockedTensor, state: State) -> State:
     """Puts in the fills that a state has `proposed`. Gives its error for those."""
     if (before := tensor.strays) is None or "fills" not in state.carry:
         return state
+    if not tensor.meter.allows(1):  # the state is the last, and must keep to its own fills
+        return state
     fitted, distance = before.evaluate(state.form), state.error**2 * tensor.energy
     tensor.fill_strays(fills := state.carry["fills"])
     distance += energy(fills - fitted) - energy(before.data - fitted)
