@@ -75,7 +75,10 @@ def _field(field: Any, dtype: np.dtype | None) -> Any:
 
 def _prepared(x: da.Array, dtype: np.dtype | None) -> da.Array:
     """In that dtype, and in blocks of one size, as Zarr needs."""
-    x = x if dtype is None else x.map_blocks(_cast, dtype, dtype=dtype, meta=x._meta.astype(dtype))
+    # netCDF warns of a byte order that is spelled out, as Zarr's is, and `astype` would keep it.
+    native = dtype or np.dtype(x.dtype.name)
+    convert = np.asarray if dtype is None else _cast
+    x = x.map_blocks(convert, native, dtype=native, meta=np.empty((0,) * x.ndim, native))
     return x.rechunk(x.chunksize)
 
 
