@@ -74,6 +74,11 @@ def masked(share: float) -> Case:
     return Case("masked-cp", load, 10, f"{PLAIN} tensorly:random+search tensorly:svd+search")
 
 
+def masked_tucker(share: float) -> Case:
+    load = with_gaps(planted("tucker", (200,) * 3, 10, noise=0.1), share)
+    return Case("masked-tucker", load, (10,) * 3, "tensorly:random")
+
+
 PLAIN = "tensorly:svd tensorly:random"
 TUCKER = "tensorly:random pyttb:random pyttb:hosvd"  # GenTen has no Tucker
 COMPRESSED = "tensorly:compressed tensorly:compressed-wide"
@@ -91,6 +96,8 @@ CASES = {
     "cp-0.9": Case("cp", collinear(0.9), 10, CP),
     "cp-pines": Case("cp", pines, 20, f"tensorly:svd {CP}"),
     "cp-amino": Case("cp", amino, 3, CP_RANDOM),
+    "masked-tucker-20": masked_tucker(0.2),
+    "masked-tucker-80": masked_tucker(0.8),
     "masked-30": masked(0.3),
     "masked-80": masked(0.8),
     "nonnegative-cp": Case("nonnegative-cp", mixtures, 10, PLAIN),

@@ -30,10 +30,10 @@ def tensorly_tucker(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
     return tucker(x, rank, n_iter_max=sweeps, tol=0, **_tensorly_start(start, "random"))
 
 
-def tensorly_masked_tucker(x: Array, rank: Any, sweeps: int, start: Any) -> Any:
+def tensorly_masked_tucker(data: tuple[Array, Array], rank: Any, sweeps: int, start: Any) -> Any:
     from tensorly.decomposition import tucker
 
-    values, mask = tensorly_masked(x)
+    values, mask = data
     return tucker(
         values, rank, n_iter_max=sweeps, tol=0, mask=mask, **_tensorly_start(start, "random")
     )
@@ -219,6 +219,11 @@ PEERS = {
             pyttb_tensor, partial(pyttb_cp, init="nvecs"), _toolbox_cp, random=False
         ),
         "pygenten:random": Setting(genten_tensor, genten_cp, _toolbox_cp),
+    },
+    "masked-tucker": {
+        "tensorly:random": Setting(
+            tensorly_masked, tensorly_masked_tucker, lambda model: Tucker(*model)
+        ),
     },
     "masked-cp": {
         "tensorly:random": _tensorly_masked_cp("random", search=False),

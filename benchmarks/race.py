@@ -23,6 +23,7 @@ SLACK = 1e-4  # a peer may end this much above our error, relatively
 JOBS: dict[str, tuple[str, dict[str, Any], Any]] = {
     "tucker": ("tucker", {}, Tucker),
     "cp": ("cp", {}, Kruskal),
+    "masked-tucker": ("tucker", {}, Tucker),
     "masked-cp": ("cp", {}, Kruskal),
     "nonnegative-cp": ("cp", {"nonnegative": True}, Kruskal),
 }

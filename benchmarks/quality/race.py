@@ -122,8 +122,7 @@ def _settings(problem: Problem, x: Tensor) -> dict[str, Setting]:
     if isinstance(x, Entries):
         return {"pyttb:random": replace(PEERS[job]["pyttb:random"], convert=_pyttb_sparse)}
     if np.isnan(x).any():
-        masked = replace(tucker, fit=peers.tensorly_masked_tucker)
-        return PEERS["masked-cp"] if job == "cp" else {"tensorly:random": masked}
+        return PEERS[f"masked-{job}"]
     if problem.nonnegative:
         hals = replace(tucker, fit=peers.tensorly_tucker_hals)
         return PEERS["nonnegative-cp"] if job == "cp" else {"tensorly:hals": hals}

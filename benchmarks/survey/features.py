@@ -138,7 +138,7 @@ def other_fits(data: Data) -> Iterator[Feature]:
 
     yield Feature("online", stream, 2 * one, plain)
     y = with_gaps(x)
-    peer = tensorly_fit("tucker", partial(y.astype, np.float32), peers.tensorly_masked_tucker)
+    peer = tensorly_fit("tucker", partial(peers.tensorly_masked, y), peers.tensorly_masked_tucker)
     yield Feature("tucker gaps", partial(dt.tucker, y, RANK), 2 * one, peer)
     y = generate(CUBE, data.entries, RANK, signed=False)
     peer = tensorly_fit("tucker", partial(y.astype, np.float32), peers.tensorly_tucker_hals)

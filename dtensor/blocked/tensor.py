@@ -103,8 +103,9 @@ class BlockedTensor(Reader):
 
     @property
     def variation(self) -> float:
-        """The squared norm about the mean, once the gaps have been surveyed."""
-        assert self.gaps is not None
+        """The squared norm about the mean. It is NaN until gaps have been surveyed."""
+        if self.gaps is None:
+            return math.nan
         return max(self.energy - (self.gaps.mass or self.count) * self.gaps.mean**2, 0.0)
 
     @property

@@ -15,7 +15,6 @@ from dtensor.formats.values import Values
 from dtensor.kernels.forms import Form
 from dtensor.kernels.products import Array
 from dtensor.models.saving import KIND, pack
-from dtensor.models.summary import summary
 from dtensor.objectives import as_loss
 from dtensor.objectives.losses import Loss
 from dtensor.options import Location, TensorLike
@@ -424,6 +423,8 @@ class Model(Factored):
         return cls(*peers.as_pair(model))
 
     def _repr_html_(self) -> str:
+        from dtensor.models.summary import summary  # it imports Dask, which is slow to load
+
         return summary(self)
 
 
