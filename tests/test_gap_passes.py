@@ -199,3 +199,10 @@ def test_the_error_is_true_under_other_options(call, kind, unit, options):
         options = {"max_passes": 5}
     model = call(x, 3, **options)
     assert (model.error or model.report.error_estimate) == pytest.approx(model.score(x), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["land", "clouds"])
+def test_the_first_start_of_cp_is_not_made_of_the_mask(kind):
+    signal = dt.synthetic.cp(SHAPE, 9, noise=0.1)[0].compute()
+    x = np.where(gaps(kind), np.nan, 300 + signal / signal.std())
+    assert dt.cp(x, 10, starts=1).error < 0.1 / 300

@@ -22,6 +22,7 @@ from dtensor.solvers.pipeline import Pipeline, Tuning
 from dtensor.solvers.problem import CpProblem
 from dtensor.solvers.target import Target, expanded
 from dtensor.solvers.tree import mttkrp_outline
+from dtensor.solvers.tucker.gappy import unmasked
 
 _SWEEPS_FIRST = 10  # of ALS, which is safer than Gauss-Newton far from a minimum
 _MOST_ROUNDS = 10
@@ -124,9 +125,11 @@ class DefaultCp(Pipeline):
         if self.penalties.fixed:
             return []
         target, rank = copy.target, self.columns
+        if target.mask is not None:
+            target = unmasked(target, self.ranks)
         start = algebraic_start(target.tensor.source.array, rank, self.rng())
         if not self.penalties.smooth or self.tensor.has_gaps:
-            free = replace(target, bases=[None] * len(self.ranks), mask=None)
+            free = replace(target, bases=[None] * len(self.ranks))
             plain = DefaultCp(free.tensor, CpProblem(rank))
             start = plain.descend(free, [start], Tuning(), trial=True)[0].model
         return [self._admitted(self._signed(expanded(start, target.bases)))]

@@ -4,6 +4,7 @@ Each factor row solves its own least-squares problem. The core's is too large to
 takes a few steps of conjugate gradients in each sweep.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,15 @@ from dtensor.kernels.products import (
     without,
 )
 from dtensor.kernels.rows import diagonal, hals, least_squares, times
+from dtensor.solvers.copies import truncated
 from dtensor.solvers.priors import Strength
-from dtensor.solvers.target import Target, coordinates, shortened
+from dtensor.solvers.target import Target, coordinates, expanded, shortened
 from dtensor.solvers.tucker.blocks import Block, polar
 from dtensor.solvers.tucker.nonnegative import solve_block
 from dtensor.solvers.tucker.steps import conjugate
+from dtensor.solvers.tucker.truncation import Ranks, capped
+
+_ROUGH_SWEEPS = 5
 
 
 def gappy_sweep(
@@ -65,6 +70,18 @@ def gappy_sweep(
             core = contract(core, axes.T @ stretch, mode)
         explained = float(np.vdot(new, 2 * rhs - times(new, grams)))
     return Tucker(core, factors), explained
+
+
+def unmasked(copy: Target, ranks: Ranks) -> Target:
+    """A rough Tucker model of a copy with a mask, as a far smaller copy without one.
+
+    The copy's own zeros would give a start components that describe the mask.
+    """
+    inner, bases = copy.anchored.in_coordinates(range(len(ranks)))
+    model = coordinates(truncated(copy, capped(ranks, inner.shape))[0], bases)
+    for _ in range(_ROUGH_SWEEPS):
+        model = gappy_sweep(inner, model, None, None, math.inf)[0]
+    return Target.copy(copy.tensor, expanded(model, bases), lost=copy.lost)
 
 
 def _better_core(target: Target, model: Tucker, nonnegative: Sequence[int]) -> Array:
