@@ -1,41 +1,36 @@
 """The tensor as solvers see it: something that answers questions, at one pass each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtensor.blocked import sampling, tiling
-from dtensor.blocked.blocks import Weighted, with_values
+from dtensor.blocked.blocks import Weighted
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived, unchanged
 from dtensor.blocked.graph import Scheduler
 from dtensor.blocked.joining import join
 from dtensor.blocked.passes import Meter
+from dtensor.blocked.patching import Patching
 from dtensor.blocked.questions import (
     Gram,
     Mttkrp,
     PowerStep,
     Projection,
-    Question,
     Residual,
     RowEquations,
     Whole,
 )
-from dtensor.blocked.reader import Reader
 from dtensor.blocked.sources import InMemory, Source, as_source
 from dtensor.kernels import cells, gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
-from dtensor.kernels.products import Array, Box, Factors, energy, symmetric
-from dtensor.kernels.reading import GapFound
+from dtensor.kernels.products import Array, Factors, energy, symmetric
 from dtensor.kernels.sparse import Entries
 
 _SMALL = 2**18  # entries
-_PER_STRAY, _MOST_STRAYS = 1000, 2**16
-_CROWDED = 0.1  # the share of a slice that is missing, above which its fills settle slowly
 _LEAST_COPY = 2**22  # bytes, which are lost among the kernels' own pieces
 _LEARNT = {"_energy": "known_energy"} | {n: n for n in ("scale", "has_gaps", "gaps", "_rescaled")}
 """From names in a checkpoint to attributes."""
@@ -63,15 +58,12 @@ class Gaps(NamedTuple):
     """The sum of the observed entries' weights."""
 
 
-class BlockedTensor(Reader):
+class BlockedTensor(Patching):
     """A tensor in memory, on disk or on a cluster."""
 
     gaps: Gaps | None = None
     glimpse: Any = None
     """What the survey of the gaps kept, until a solver takes it."""
-    takes_strays = False
-    strays: Entries | None = None
-    """A few gaps, with the values that are read in their places."""
     time: int | None = None
     """The mode that its labels show to be time."""
 
@@ -107,68 +99,6 @@ class BlockedTensor(Reader):
         if self.gaps is None:
             return math.nan
         return max(self.energy - (self.gaps.mass or self.count) * self.gaps.mean**2, 0.0)
-
-    @property
-    def few_gaps(self) -> int:
-        """The most that count as strays."""
-        return min(self.size // _PER_STRAY, _MOST_STRAYS)
-
-    @property
-    def observed_norm(self) -> float:
-        """The share of the norm that is not in the fills of stray gaps."""
-        filled = energy(self.strays.data) if self.strays else 0.0
-        return math.sqrt(max(1 - filled / self.energy, 0)) if filled else 1.0
-
-    @contextmanager
-    def expecting_strays(self) -> Iterator[None]:
-        """Within this, the first whole pass lists a few gaps in `strays`, if the fit takes any."""
-        fresh = self.takes_strays and self.known_energy is None and not self.has_gaps
-        self.most_strays = fresh * self.few_gaps
-        try:
-            yield
-        finally:
-            self.most_strays = 0
-
-    def ask(
-        self, question: Question, boxes: Sequence[Box] | None = None, share: float | None = None
-    ) -> list[Array]:
-        answer = super().ask(question, boxes, share)
-        if self.most_strays and share is None:
-            self.most_strays = 0
-            if self.found is not None:
-                self._list_strays(self.found)
-        return answer
-
-    def _list_strays(self, rows: Array) -> None:
-        rows = rows[np.lexsort(rows.T[-2::-1])]
-        places = list(rows.T[:-1].astype(np.intp))
-        for index, size in zip(places, self.shape):
-            shares = np.bincount(index) * (size / self.size)
-            if ((shares > _CROWDED) & (shares < 1 - 1e-9)).any():
-                self.known_energy = None
-                raise GapFound("The tensor has a slice with many missing values (NaN or masked).")
-        self._patch(Entries(places, rows[:, -1] * self.scale, self.shape, False))
-
-    def fill_strays(self, values: Array) -> None:
-        """Read other values in their places from now on."""
-        assert self.strays is not None
-        if self.source.base.dtype.itemsize < 8:  # type: ignore[attr-defined]
-            values = (values / self.scale).astype(self.source.base.dtype).astype(float) * self.scale  # type: ignore[attr-defined]
-        self.known_energy = self.energy + energy(values) - energy(self.strays.data)
-        self._patch(self.strays._replace(data=values))
-
-    def _patch(self, strays: Entries | None) -> None:
-        if self.strays is not None:
-            self.source = self.source.base  # type: ignore[attr-defined]
-        self.strays, self._tilings = strays, {}
-        if strays is not None:
-            values = strays.data / self.scale
-
-            def cut(box: Box) -> tuple[Any, ...]:
-                places, numbers = cells.inside(strays.coords, box)
-                return places, values[numbers]
-
-            self.source = Derived(self.source, with_values, cut)
 
     def mapped(self, function: Callable[..., Any], cut: Cut | None = None) -> "BlockedTensor":
         """The tensor whose blocks are `function(values, *cut(box))`. It shares this one's meter.

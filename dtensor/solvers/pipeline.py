@@ -13,7 +13,7 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor, coverage
 from dtensor.kernels.products import energy
-from dtensor.solvers import copies, costs, fills, glimpses, hiding, priors
+from dtensor.solvers import copies, costs, fills, glimpses, hiding, priors, stopping
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
@@ -25,8 +25,6 @@ from dtensor.solvers.tucker.truncation import Ranks, compressed
 
 _TRIAL = 1e-4  # a share of the error; starts are compared once they gain less
 _CONTENDING = 1.01  # times the best objective; a start this near may yet end lower
-_UNSEEN = 1e-3  # of the error; white noise that turns a basis by this little moves no component
-_TURNED = 2e-3  # the mean squared angle that components may have left to turn, at the usual `tol`
 
 
 class Tuning(NamedTuple):
@@ -290,31 +288,11 @@ class Pipeline(Solver):
         return chosen[: self.starts or 3]
 
     def _beyond(self, copy: Copy, walk: Walk) -> float:
-        """At most what the data could add to a model of the copy, as a `change`.
-
-        No model beats the Tucker model of its ranks, and that fits more of the noise besides.
-        """
-        tensor, core = self.tensor, copy.tucker.form.core
-        if (
-            copy.tucker.change
-            or not copy.is_clear()
-            or self.cost(walk.model)
-            or self.tuning.shrinkage
-        ):
+        bound = copy.target.mask is not None and len(self.free_modes()) < self.tensor.ndim
+        if bound or self.cost(walk.model) or self.tuning.shrinkage:
             return math.inf
-        if walk.distance[0] <= 1e-26 * tensor.energy:
-            return 0.0
-        if (mask := copy.target.mask) is not None:  # only one mode's basis can be mended
-            (weakest, spare), places = copy.margins(), np.count_nonzero(mask)
-            blur = 1 + 3 * tensor.size / mask.size * spare / weakest if weakest else math.inf
-            left = blur * core.size / mask.size / places / 2
-            free = len(self.free_modes()) == tensor.ndim
-            return type(self).tol * max(left / _UNSEEN, 0.1) if free else math.inf
-        parameters = core.size + sum(r * (n - r) for r, n in zip(core.shape, tensor.shape))
-        freedom, left = max(parameters - self.parameters, 0), tensor.size - parameters
-        least = copy.tucker.error**2 * tensor.energy
-        least *= 1 + 1.2 * freedom / left if left > 10 * freedom else 1
-        return max((1 - least / walk.distance[0]) / 2, type(self).tol / 10)
+        distance, usual = float(walk.distance[0]), type(self).tol
+        return stopping.beyond_copy(self.tensor, copy, distance, self.parameters, usual)
 
     def _is_uneven(self) -> bool:
         """Whether some gaps mend too slowly on a copy that does not know of them."""
@@ -343,29 +321,18 @@ class Pipeline(Solver):
         return State(model, error, copy is None, change, carry, _record(tuning), objective)
 
     def _change(self, old: State, before: Walk, after: Walk) -> tuple[float, list[float]]:
-        """The stopping test: what is left to gain or to turn, judged by a step between two walks.
-
-        Also returns that step's gain and turn. Sweeps converge linearly, so those to come are a
-        multiple of them, which the last two steps give.
-        """
+        """What is left to gain or to turn, judged by a step; and that step's gain and turn."""
         tensor, distance = self.tensor, float(after.distance[0])
         fall = np.abs(before.objective - after.objective)
         if self.tol >= type(self).tol:
             fall = np.maximum(fall - self.faint(after.model, distance) / 10, 0)
         gain = float(share_of_error(fall, after.objective, self.tensor.energy)[0])
         moved = [gain, math.sqrt(self.turned(before.model, after.model, distance))]
-        lasts = old.carry.get("moved", [0.0, 0.0])
-        gain, angle = (
-            now / (1 - min(now / last if last else 0.5, 0.9)) for now, last in zip(moved, lasts)
-        )
-        change = max(gain, angle**2 / _TURNED * type(self).tol)
-        if tensor.gaps is not None and not tensor.is_free:
-            if "next" in old.carry and not costs.is_fixed(tensor):
-                # What still turns from copy to copy, and gains nothing, lies in the gaps.
-                change = min(change, 30 * gain)
-            change = min(
-                change, type(self).tol * close_enough(before.objective[0], tensor.variation)
-            )
+        usual, stored = type(self).tol, tensor.gaps is not None and not tensor.is_free
+        filled = stored and "next" in old.carry and not costs.is_fixed(tensor)
+        change = stopping.after_step(moved, old.carry.get("moved", [0.0, 0.0]), usual, filled)
+        if stored:
+            change = min(change, usual * close_enough(before.objective[0], tensor.variation))
         return change, moved
 
     def _on_data(self, old: State) -> State:
