@@ -5,6 +5,17 @@ from pathlib import Path
 import pytest
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test is skipped if the package asks for an extra that is not installed."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if str(error).startswith("This needs "):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data sets, which is not part of the repository."""

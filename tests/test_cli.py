@@ -132,6 +132,8 @@ def test_bad_input_gets_one_line_before_any_fit(line, message, calls, capsys, tm
     assert main(line.split()) == 2
     out, err = capsys.readouterr()
     assert (out, err.count("\n"), calls) == ("", 1, [])
+    for extra in {"xarray", "pandas"} & set(err.replace(",", " ").split()):
+        pytest.importorskip(extra)
     assert message in err
     assert files(tmp_path) == before
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import xarray as xr
 from numpy.testing import assert_allclose
 from oracles import Counted, dense
 from scipy.optimize import minimize
@@ -11,6 +10,8 @@ from scipy.special import xlogy
 import dtensor as dt
 from dtensor.formats.labels import labels_of
 from dtensor.objectives import as_loss
+
+xr = pytest.importorskip("xarray")
 
 rng = np.random.default_rng(0)
 FACTORS = [rng.random((n, 2)) + 0.05 for n in (6, 9, 8)]

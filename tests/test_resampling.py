@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Counted, als, dense, peak_bytes
 
 import dtensor as dt
+
+xr = pytest.importorskip("xarray")
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.UnobservedWarning")
 

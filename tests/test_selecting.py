@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import pytest
-import xarray as xr
 import zarr
 from numpy.testing import assert_allclose
 from oracles import peak_bytes
 
 import dtensor as dt
 from dtensor.formats.labels import labels_of
+
+xr = pytest.importorskip("xarray")
 
 
 def points(*values, dim="station"):

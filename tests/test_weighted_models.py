@@ -3,12 +3,13 @@
 import dask.array as da
 import numpy as np
 import pytest
-import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import Counted, dense, unfolding
 
 import dtensor as dt
 from dtensor.formats.labels import labels_of
+
+xr = pytest.importorskip("xarray")
 
 pytestmark = pytest.mark.filterwarnings("ignore::dtensor.UnobservedWarning")
 
