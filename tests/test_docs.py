@@ -70,7 +70,7 @@ def test_the_links_of_a_page_resolve(page):
 def test_the_examples_in_docstrings_hold():
     names = [module.name for module in pkgutil.walk_packages(dt.__path__, "dtensor.")]
     if not all(map(find_spec, ("pandas", "sparse", "xarray"))):
-        names.remove("dtensor.io.frame")
+        pytest.skip("Some examples need the files and sparse extras.")
     paths = {name: ROOT / f"{name.replace('.', '/')}.py" for name in names}
     results = [
         doctest.testmod(import_module(name))
