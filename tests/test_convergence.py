@@ -246,3 +246,14 @@ def test_a_constraint_of_the_users_own_holds_in_the_model_as_returned(gaps, meth
     model = dt.cp(x, 2, method=method, constraints={0: Falling()}, starts=4)
     assert np.diff(model.factors[0], axis=0).max() <= 1e-12
     assert model.error < true_error(x, (truth, [None] * 3))
+
+
+@pytest.mark.parametrize(("gaps", "seed"), [("scattered", 0), ("scattered", 1), ("land", 1)])
+def test_components_beside_a_large_mean_have_stopped_turning(gaps, seed):
+    rng, shape = np.random.default_rng(seed), (130, 44, 48)
+    walks = [np.cumsum(rng.standard_normal((n, 3)), axis=0) / n**0.5 for n in shape]
+    x = 280 + dense((np.full(3, 4.0), [1 + 0.05 * walks[0], 1 + walks[1], 1 + walks[2]]))
+    x += 0.5 * rng.standard_normal(shape)
+    x[np.s_[:, :14, :24] if gaps == "land" else rng.random(shape) < 0.4] = np.nan
+    model = dt.cp(x, 3)
+    assert dt.factor_match_score(model, dt.cp(x, 3, init=model, tol=1e-7)) > 0.99

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from oracles import Counted, congruence, true_error
 
 import dtensor as dt
+from dtensor.solvers.cp.gappy_newton import Curvature
 from dtensor.solvers.cp.gauss_newton import damped_step
 
 
@@ -35,23 +36,37 @@ def test_als_takes_more_passes_where_the_tree_does_not_fit():
     assert_allclose(tight.weights, dt.cp(x, 3, method="als", init=truth).weights)
 
 
+def jacobian_of(factors):
+    columns = []
+    for mode, f in enumerate(factors):
+        for unit in np.eye(f.size):
+            moved = [unit.reshape(f.shape) if m == mode else g for m, g in enumerate(factors)]
+            columns.append(oracles.dense((np.ones(f.shape[1]), moved)).ravel())
+    return np.array(columns).T
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (6, 9, 4), (4, 3, 5, 3)])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_curvature_with_weights_matches_its_definition(shape, fixed):
+    rng = np.random.default_rng(0)
+    factors, change = [rng.normal(size=(n, 2)) for n in shape], rng.normal(size=(sum(shape), 2))
+    weights, jacobian = rng.random((1 if fixed else shape[0], *shape[1:])), jacobian_of(factors)
+    expected = jacobian.T @ (np.broadcast_to(weights, shape).ravel() * (jacobian @ change.ravel()))
+    assert_allclose(Curvature(factors, weights)(change).ravel(), expected, atol=1e-10)
+
+
 def test_gauss_newton_step_solves_the_damped_normal_equations():
     rng = np.random.default_rng(0)
     factors = [rng.normal(size=(n, 2)) for n in (300, 3, 4)]
     residual = rng.normal(size=(300, 3, 4))
-    jacobian = []
-    for mode, f in enumerate(factors):
-        for unit in np.eye(f.size):
-            moved = [unit.reshape(f.shape) if m == mode else g for m, g in enumerate(factors)]
-            jacobian.append(np.einsum("ir,jr,kr->ijk", *moved).ravel())
-    jacobian = np.array(jacobian).T
+    jacobian = jacobian_of(factors)
     normal = jacobian.T @ jacobian
     exact = np.linalg.solve(
         normal + 0.1 * np.diag(normal.diagonal()), jacobian.T @ residual.ravel()
     )
     descent = [oracles.mttkrp(residual, factors, [mode]) for mode in range(3)]
     stacks = ([a[None] for a in arrays] for arrays in (factors, descent))
-    steps, promise = damped_step(*stacks, np.array([0.1]))
+    steps, promise, _ = damped_step(*stacks, np.array([0.1]))
     step = np.concatenate([s.ravel() for s in steps])
     assert np.linalg.norm(step - exact) < 0.05 * np.linalg.norm(exact)
     assert_allclose(

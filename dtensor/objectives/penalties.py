@@ -157,7 +157,7 @@ class Penalties:
         pairs = enumerate(zip(self.l1, factors))
         return np.sum([p * np.abs(f).sum(axis=-2) * (m != but) for m, (p, f) in pairs], axis=0)
 
-    def solve(
+    def charged(
         self,
         prior: Prior | None,
         mode: int,
@@ -165,8 +165,8 @@ class Penalties:
         rhs: Array,
         old: Array,
         factors: Sequence[Array],
-    ) -> Array:
-        """The new factor, weights included, for the other `factors`."""
+    ) -> tuple[Array, Array]:
+        """A factor's normal equations, with the quadratic penalties added."""
         if self.charges or self.shrinkage or prior:
             added = np.full((*old.shape[:-2], old.shape[-1]), self.shrinkage)
             added += self._roughness(factors, but=mode)
@@ -179,6 +179,19 @@ class Penalties:
                 pull = prior.precisions[mode] * prior.levels[mode] * old.mean(axis=-2)
                 rhs = rhs + pull[..., None, :]
             gram = plus_diagonal(gram, added if gram.ndim == old.ndim else added[..., None, :])
+        return gram, rhs
+
+    def solve(
+        self,
+        prior: Prior | None,
+        mode: int,
+        gram: Array,
+        rhs: Array,
+        old: Array,
+        factors: Sequence[Array],
+    ) -> Array:
+        """The new factor, weights included, for the other `factors`."""
+        gram, rhs = self.charged(prior, mode, gram, rhs, old, factors)
         constraint, sparse = self.constraints.get(mode), any(self.l1)
         if constraint is None and not sparse:
             return least_squares(gram, rhs, old)

@@ -201,14 +201,16 @@ def corrected(
     ), replace(state, objective=value)
 
 
-def refitted(copy: Target, model: Form, mode: int) -> tuple[Any, float]:
+def refitted(copy: Target, model: Form, mode: int) -> tuple[Any, float, float]:
     """The model with the best factor for the mode that a copy's mask lacks, and what that gains.
 
     If the copy was corrected at this model, and the mask is fixed, the data would give the same.
+    The last value is the squared sine of the largest angle through which the factor's span turns.
     """
     design, factors = design_matrix(model, mode), list[Any](model.factors)
     gram = (design * np.asarray(copy.mask).ravel()) @ design.T
     rhs = copy.bases[mode] @ (unfold(copy.tensor.source.array, mode) @ design.T)
     old, factors[mode] = factors[mode], least_squares(gram, rhs, factors[mode])
     gain = np.vdot(factors[mode] - old, 2 * rhs - (factors[mode] + old) @ gram)
-    return model._replace(factors=factors), copy.weight * float(gain)
+    turn = np.linalg.norm(outside(orthonormal(factors[mode]), orthonormal(old)), 2) ** 2
+    return model._replace(factors=factors), copy.weight * float(gain), float(turn)

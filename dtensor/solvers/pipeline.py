@@ -16,7 +16,7 @@ from dtensor.kernels.products import energy
 from dtensor.solvers import copies, costs, fills, glimpses, hiding, priors, stopping
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.decisions import decide
-from dtensor.solvers.descent import Step, Walk, best_of, descend, stacked
+from dtensor.solvers.descent import SAME, Step, Walk, best_of, descend, stacked
 from dtensor.solvers.driver import Solver, State, can_subtract, close_enough, scored, share_of_error
 from dtensor.solvers.outline import Outline, held
 from dtensor.solvers.priors import Strength
@@ -74,10 +74,10 @@ class Pipeline(Solver):
         """Trials from the `first` starts, and from as many others as are worth it."""
         raise NotImplementedError
 
-    def step(self, target: Target, tuning: Tuning) -> Step:
+    def step(self, target: Target, tuning: Tuning, trial: bool = False) -> Step:
         raise NotImplementedError
 
-    def most_steps(self, target: Target) -> int:
+    def most_steps(self, target: Target, trial: bool = False) -> int:
         """Of one descent."""
         return 300
 
@@ -88,6 +88,13 @@ class Pipeline(Solver):
     def match(self, first: Any, second: Any) -> float:
         """How alike two models' components are, if they have any that are unique."""
         return 0.0
+
+    def is_degenerate(self, model: Any) -> bool:
+        return False
+
+    def is_unique(self, model: Any, distance: float) -> bool:
+        """Whether it has components that the data decide, all of them."""
+        return False
 
     def faint(self, model: Any, distance: float) -> float:
         """The squared norm that noise alone gives a component, if the model has such a one.
@@ -141,9 +148,9 @@ class Pipeline(Solver):
         anchored = target.anchored if self.ridge is None else target
         inner, bases = anchored.in_coordinates(self.free_modes())
         walk = Walk.start(stacked([coordinates(model, bases) for model in models]))
-        most, tol = self.most_steps(target), max(_TRIAL, self.tight) if trial else self.tight
+        most, tol = self.most_steps(target, trial), max(_TRIAL * trial, self.tight)
         steps = max(costs.steps(target, self.columns * len(models), most), min(most, 40))
-        walks = descend(self.step(inner, tuning), walk, tol, steps)
+        walks = descend(self.step(inner, tuning, trial), walk, tol, steps)
         walks = [walk._replace(form=expanded(walk.form, bases)) for walk in walks]
         if anchored is target:
             return walks
@@ -243,34 +250,63 @@ class Pipeline(Solver):
 
     def _best(self, walks: list[Walk], copy: Copy | None) -> State:
         """The best start, once those that may be have converged."""
-        tensor, tuning, best, searched = self.tensor, self.tuning, best_of(walks), copy
+        tensor, best, searched = self.tensor, best_of(walks), copy
         change = math.inf if copy is None else self._beyond(copy, best)
         if change > self.tol and tensor.is_free:
             copy = None  # what it leaves out may decide between minima, and the data cost no read
         target = Target.of(tensor) if copy is None else copy.target
         close = self._contenders(walks)
+        rivals, ends = [walks[i].model for i in close], [best]
         settled = len(close) == 1 and best.change[0] < self.tight and copy is searched
         if change > self.tol and not settled and target.tensor.meter.allows(3 * tensor.ndim):
-            ends = self.descend(target, [walks[i].model for i in close], tuning)
+            ends = self.descend(target, rivals, self.tuning)
             for i, walk in zip(close, ends):
                 walks[i] = walk
-            best = best_of(ends)
+        won, best, tuning = self._chosen(target, ends, self.tuning)
         starts = [
-            (float(walk.objective[0]), 1.0 if walk is best else self.match(walk.model, best.model))
+            (float(walk.objective[0]), 1.0 if walk is won else self.match(walk.model, won.model))
             for walk in walks
         ]
-        best, tuning = self.tuned(target, best, tuning)
         if copy is not None and tensor.has_gaps:
             best = self._unhidden(target, best, tensor.variation * target.weight)
         if copy is None:
             change = best.change[0] * self.rigour if tuning == self.tuning else math.inf
-        state = replace(
-            self._state(best, copy and target, tuning, change, stay=not copy), starts=starts
-        )
+        state = self._state(best, copy and target, tuning, change, stay=not copy)
+        if tuning == self.tuning:
+            rivals = [model for model, walk in zip(rivals, ends) if walk is not won]
+        # Fills can bias a copy by more than lies between minima, so later copies judge them again.
+        rivals *= "next" in state.carry and tensor.has_gaps and not costs.is_fixed(tensor)
+        state = replace(state, starts=starts, carry={**state.carry, "rivals": rivals})
         if copy and copy.tucker.exact and len(self.free_modes()) == tensor.ndim:
             # The model lies in the bases, so its residual there and what they lose are orthogonal.
             return replace(state, exact=can_subtract(tensor, state.error**2))
         return state
+
+    def _chosen(
+        self, target: Target, ends: list[Walk], tuning: Tuning
+    ) -> tuple[Walk, Walk, Tuning]:
+        """The best of these, and what `tuned` makes of it; unless that is worse than another."""
+        best = best_of(ends)
+        held, retuned = self.tuned(target, best, tuning)
+        sound = [walk for walk in ends if not self.is_degenerate(walk.model)]
+        if retuned != tuning and sound and (other := best_of(sound)).distance <= held.distance:
+            return other, other, tuning
+        return best, held, retuned
+
+    def _next(
+        self, copy: Target, model: Any, objective: float, carry: Any
+    ) -> tuple[Walk, Tuning, list[Any]]:
+        """From a corrected copy: the walk, tuning and rivals to go on with."""
+        (walk,), rivals = self.descend(copy, [model], carry["tuning"]), carry.get("rivals", [])
+        surprised = walk.objective[0] < objective * (1 - SAME)
+        walk, tuning = self.tuned(copy, walk, carry["tuning"])
+        if rivals and (surprised or tuning != carry["tuning"]):
+            ends = self.descend(copy, rivals, self.tuning)
+            ends = [end for end in ends if not self.is_degenerate(end.model)]
+            if ends and (other := best_of(ends)).distance < walk.distance * (1 - _TRIAL):
+                decide("On a corrected copy, another start proved better.")
+                return other, self.tuning, []
+        return walk, tuning, rivals
 
     def _contenders(self, walks: list[Walk]) -> list[int]:
         """The best start, and the other distinct ones that come near it."""
@@ -361,14 +397,17 @@ class Pipeline(Solver):
         if objective > carry.get("objective", math.inf) * (1 + _TRIAL) + copy.doubt(math.inf) * 10:
             return self._overshot(old, whole)
         mode = None if mask is None else compressed(self.layout.ranks)[0]
-        plain = objective == value and step == 1
+        plain, unseen = objective == value and step == 1, False
         if mode is not None and plain and self.is_free(mode) and costs.is_fixed(tensor):
-            better, gain = copies.refitted(copy, model, mode)  # the pass has measured this too
+            better, gain, turn = copies.refitted(copy, model, mode)  # the pass has measured it
             if 0 < gain < value / 2:
                 model, objective = self.standard(better), (value := value - gain)
                 error = math.sqrt(value / tensor.energy)
+                # But not the gradient there, which may turn components that overlap.
+                turn = max(turn, carry.get("moved", [0, 0])[1] ** 2)
+                unseen = self.is_unique(model, value) and turn > copies.CLEAR
 
-        after, retuned = self.tuned(copy, self.descend(copy, [model], tuning)[0], tuning)
+        after, retuned, rivals = self._next(copy, model, objective, carry)
         after = self._unhidden(copy, after, value - after.distance[0])
         after = after._replace(
             objective=np.array([self._objective(after.model, after.distance[0], tuning)])
@@ -376,6 +415,7 @@ class Pipeline(Solver):
         before = Walk.start(stacked([model]))._replace(objective=np.array([objective]))
         change, moved = self._change(old, before, after)
         ahead = {
+            "rivals": rivals,
             "tuning": retuned,
             "next": after.model,
             "bases": copies.around(after.model, copy, widths or [None] * tensor.ndim, model),
@@ -384,7 +424,7 @@ class Pipeline(Solver):
             "moved": moved,
             "objective": objective if retuned == tuning else math.inf,
         }
-        change = change if retuned == tuning else math.inf
+        change = change if retuned == tuning and not unseen else math.inf
         state = State(
             model, error, state.exact, change, ahead, _record(tuning), value + self.cost(model)
         )

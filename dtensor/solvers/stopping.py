@@ -44,4 +44,4 @@ def after_step(moved: list[float], lasts: list[float], usual: float, filled: boo
         now / (1 - min(now / last if last else 0.5, 0.9)) for now, last in zip(moved, lasts)
     )
     change = max(gain, angle**2 / _TURNED * usual)
-    return min(change, 30 * gain) if filled else change
+    return min(change, 3000 * gain) if filled else change

@@ -13,10 +13,11 @@ from dtensor.solvers import costs
 from dtensor.solvers.copies import Copy
 from dtensor.solvers.cp.als import Als, mass, normalized
 from dtensor.solvers.cp.degeneracy import cancelling
+from dtensor.solvers.cp.gappy_newton import GappyNewton
 from dtensor.solvers.cp.gauss_newton import GaussNewton
 from dtensor.solvers.cp.starts import algebraic_start, by_idleness, numbered_start, without
 from dtensor.solvers.decisions import decide
-from dtensor.solvers.descent import SAME, Momentum, Step, Walk, best_of, descend, stacked
+from dtensor.solvers.descent import SAME, Momentum, Step, Walk, best_of, descend, stacked, unstacked
 from dtensor.solvers.outline import Outline, held
 from dtensor.solvers.pipeline import Pipeline, Tuning
 from dtensor.solvers.problem import CpProblem
@@ -26,6 +27,7 @@ from dtensor.solvers.tucker.gappy import unmasked
 
 _SWEEPS_FIRST = 10  # of ALS, which is safer than Gauss-Newton far from a minimum
 _MOST_ROUNDS = 10
+_SWAMP = 20  # thorough steps, after which components that still cancel are taken to diverge
 _SHRINKAGE_COSTS = 0.005  # of the error, at most, to keep components from cancelling
 
 
@@ -42,8 +44,8 @@ class DefaultCp(Pipeline):
         self.tuning = Tuning(shrinkage=self.penalties.shrinkage)
         self.ranks = [min(problem.rank, n) for n in tensor.shape]
         self.parameters = problem.rank * (sum(tensor.shape) - tensor.ndim + 1)
-        if self._takes_newton(Target.of(tensor)):  # in a valley, its next step promises too little
-            self.usual_rigour *= 50
+        if self.penalties.smooth and not (tensor.has_gaps and tensor.is_sparse):
+            self.usual_rigour *= 50  # Gauss-Newton can afford that
 
     def step_outline(self) -> Outline:
         tensor, data, rank = self.tensor, Target.of(self.tensor), self.columns
@@ -70,6 +72,12 @@ class DefaultCp(Pipeline):
     def match(self, first: Kruskal, second: Kruskal) -> float:
         return match(first, second)
 
+    def is_degenerate(self, model: Kruskal) -> bool:
+        return bool(cancelling(model))
+
+    def is_unique(self, model: Kruskal, distance: float) -> bool:
+        return self.tensor.ndim > 2 and not (cancelling(model) or self.faint(model, distance))
+
     def faint(self, model: Kruskal, distance: float) -> float:
         which, noise = self._faint(model, distance)
         return noise * which.any()
@@ -91,21 +99,33 @@ class DefaultCp(Pipeline):
         grown = np.mean(np.abs(first.weights[present] / second.weights[present] - 1))
         return float(np.mean((1 - np.abs(cosines)).clip(0) * present) + 100 * grown**2)
 
-    def _takes_newton(self, target: Target) -> bool:
-        return self.penalties.smooth and not target.has_gaps
+    def _takes_newton(self, target: Target, trial: bool) -> bool:
+        """With gaps its steps are dear, so ALS compares the starts."""
+        cheap = target.tensor.is_free and not (trial or target.tensor.is_sparse)
+        return self.penalties.smooth and (cheap or not target.has_gaps)
 
-    def most_steps(self, target: Target) -> int:
-        return 60 if self._takes_newton(target) else super().most_steps(target)
+    def most_steps(self, target: Target, trial: bool = False) -> int:
+        if not self._takes_newton(target, trial):
+            return super().most_steps(target)
+        return 60 if trial else 40
 
-    def step(self, target: Target, tuning: Tuning) -> Step:
+    def step(self, target: Target, tuning: Tuning, trial: bool = False) -> Step:
         sweep = self._sweep(target, tuning)
-        if not self._takes_newton(target):
+        if not self._takes_newton(target, trial):
             return sweep
-        newton = GaussNewton(target, tuning.shrinkage)
+        als = self._als(target, tuning) if target.tensor.is_free and not trial else None
+        newton = (GappyNewton if target.has_gaps else GaussNewton)(
+            target, tuning.shrinkage, not trial, als
+        )
+
+        diverges = als and not tuning.shrinkage and self.ridge is None  # and `tuned` will stop it
 
         def step(walk: Walk) -> Walk:
             if "step" in walk.memory:
-                return newton(walk)
+                walk = newton(walk)
+                if diverges and walk.falls.shape[1] >= _SWAMP:
+                    walk.change[[bool(cancelling(m)) for m in unstacked(walk.form)]] = 0
+                return walk
             # One sweep finds the weights. A start that has none is random, and needs more.
             sweeps = 1 if walk.form.weights.all() else _SWEEPS_FIRST
             if not (left := walk.memory.get("left", np.full(len(walk.distance), sweeps))).any():
@@ -117,8 +137,11 @@ class DefaultCp(Pipeline):
         return step
 
     def _sweep(self, target: Target, tuning: Tuning) -> Step:
+        return Momentum(self._als(target, tuning))
+
+    def _als(self, target: Target, tuning: Tuning) -> Als:
         penalties = replace(self.penalties, shrinkage=tuning.shrinkage)
-        return Momentum(Als(target, penalties, self.strength(tuning)))
+        return Als(target, penalties, self.strength(tuning))
 
     def first(self, copy: Copy) -> list[Kruskal]:
         """The algebraic start. Under constraints or gaps, the copy's free minimum from there."""
@@ -234,6 +257,8 @@ class DefaultCp(Pipeline):
             if not cancelling(walk.model, margin=2):
                 break
         if tuning.shrinkage:
+            if target.tensor.is_free:
+                (walk,) = self.descend(target, [walk.model], tuning)
             decide(
                 "Components cancelled each other, so a penalty on their size holds them back. It "
                 f"raises the error by {max(math.sqrt(walk.distance[0] / distance) - 1, 0):.2%}."

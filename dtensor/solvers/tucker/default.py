@@ -129,7 +129,7 @@ class DefaultTucker(Pipeline):
     def standard(self, model: Tucker) -> Tucker:
         return straightened(model, self.problem.nonnegative)
 
-    def step(self, target: Target, tuning: Tuning) -> Step:
+    def step(self, target: Target, tuning: Tuning, trial: bool = False) -> Step:
         modes = self.problem.nonnegative
         return Momentum(TuckerBlocks(target, modes, self.ridge, self.strength(tuning)))
 
