@@ -18,7 +18,7 @@ from zarr.codecs import ZstdCodec
 from zarr.storage import WrapperStore
 
 import dtensor as dt
-from dtensor.blocked import runs
+from dtensor.blocked import pencils, runs
 from dtensor.blocked.tasks import Job, Share
 from dtensor.io import Stored
 from dtensor.kernels import products
@@ -112,12 +112,20 @@ def answer_from_a_model(shape: tuple[int, ...], rank: int) -> None:
             a, b = (r[i] for r, i in zip(rows[:mode] + rows[mode + 1 :], index))
             mixed = np.einsum("jab,ka,kb->jk", np.moveaxis(core, mode, 0), a, b, optimize=True)
             results = [rows[mode] @ mixed]
+        elif job.kernel in (pencils.coordinates, pencils.image):
+            mode, matrix = job.arguments
+            fibres = products.unfold(products.expand(core, products.without(rows, mode)), mode)
+            results = (
+                [rows[mode] @ (fibres @ matrix.T)]
+                if job.kernel is pencils.image
+                else [matrix.T @ rows[mode] @ fibres]
+            )
         else:
             tile = runs.answer_after.real  # type: ignore[attr-defined]
             return tile(Tucker(core, rows).dense(), functions, job)
         signal = np.vdot(core, products.expand(core, products.gram_matrices(rows)))
         energy = float(signal) + NOISE**2 * products.volume(job.box)
-        return Share(dict(zip(job.places, results)), energy, 0.0)
+        return Share(dict(zip(job.places, [*results, np.array(energy)])), energy, 0.0)
 
     answer.real = getattr(runs.answer_after, "real", runs.answer_after)  # type: ignore[attr-defined]
     vars(runs).update(answer_after=answer, _evaluated=lambda *_: None)

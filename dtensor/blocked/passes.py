@@ -21,7 +21,7 @@ from dtensor.blocked.keeping import Keeper
 from dtensor.blocked.questions import Output, Question
 from dtensor.blocked.runs import Recipe
 from dtensor.blocked.sources import Source
-from dtensor.blocked.tasks import Job, Place, Share, all_strays, answer
+from dtensor.blocked.tasks import Job, Place, Share, all_strays, answer, sum_type
 from dtensor.blocked.threads import serial_blas
 from dtensor.blocked.tiling import Tiles
 from dtensor.kernels.products import Array, whole_box
@@ -69,6 +69,15 @@ class Meter:
         finally:
             self.keeper = None
             keeper.close()
+
+    @contextmanager
+    def last(self, likely: bool) -> Iterator[None]:
+        """Around a pass that is `likely` to be the last, and then keeps nothing."""
+        keeper, self.keeper = self.keeper, None if likely else self.keeper
+        try:
+            yield
+        finally:
+            self.keeper = keeper
 
     def allows(self, share: float) -> bool:
         return self.passes + share <= self.limit + 1e-9
@@ -196,7 +205,7 @@ class _Total:
         with self.allocating:
             if number not in arrays:
                 # Only sums need float64; blocks that are laid side by side keep their precision.
-                dtype = np.float64 if self.summed[number] else self.dtype
+                dtype = sum_type(block) if self.summed[number] else self.dtype
                 arrays[number] = np.empty_like(block, dtype, shape=self.outputs[number].shape)
                 if self.saved:
                     arrays[number].fill(0)

@@ -95,7 +95,7 @@ def answer_after(values: Any, functions: Sequence[Callable[[Any], Any]], job: Jo
 
 
 def merge(shares: Iterable[Share]) -> Share:
-    """Add shares block by block, in order and in float64. It holds only one of them at a time."""
+    """Add shares block by block, in order. It holds only one of them at a time."""
     blocks: dict[Place, Array] = {}
     own: set[Place] = set()
     rest = []
@@ -117,6 +117,11 @@ def merge(shares: Iterable[Share]) -> Share:
     )
 
 
+def sum_type(block: Array) -> Any:
+    """The roundings of a large block average out, and converting it would cost as much as a read."""
+    return block.dtype if block.size >= 2**16 else np.float64
+
+
 def _add(blocks: dict[Place, Array], own: set[Place], more: dict[Place, Array]) -> None:
     """Only the blocks in `own` were made here, and so may be changed."""
     with np.errstate(all="ignore"):
@@ -124,7 +129,7 @@ def _add(blocks: dict[Place, Array], own: set[Place], more: dict[Place, Array]) 
             if place in own:
                 blocks[place] += block
             elif place in blocks:
-                blocks[place] = np.add(blocks[place], block, dtype=np.float64)
+                blocks[place] = np.add(blocks[place], block, dtype=sum_type(block))
                 own.add(place)
             else:
                 blocks[place] = block

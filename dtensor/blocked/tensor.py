@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtensor.blocked import sampling, tiling
+from dtensor.blocked import pencils, sampling, tiling
 from dtensor.blocked.blocks import Weighted
 from dtensor.blocked.budget import DEFAULT_AIM, Budget
 from dtensor.blocked.derived import Cut, Derived, unchanged
@@ -19,16 +19,18 @@ from dtensor.blocked.questions import (
     Mttkrp,
     PowerStep,
     Projection,
+    Question,
     Residual,
     RowEquations,
     Whole,
 )
-from dtensor.blocked.sources import InMemory, Source, as_source
+from dtensor.blocked.sources import InMemory, Source, as_source, origin
 from dtensor.kernels import cells, gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
-from dtensor.kernels.products import Array, Factors, energy, symmetric
+from dtensor.kernels.products import Array, Box, Factors, energy, symmetric, volume
 from dtensor.kernels.sparse import Entries
+from dtensor.kernels.subspaces import condensed, orthonormal, power_step
 
 _SMALL = 2**18  # entries
 _LEAST_COPY = 2**22  # bytes, which are lost among the kernels' own pieces
@@ -262,6 +264,45 @@ class BlockedTensor(Patching):
         """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`."""
         sample = sampling.choose_fibres(self.source, mode, count, self.budget.tile(1), rng)
         return self.ask(sample.question, sample.boxes, sample.share)[0]
+
+    def draws(self, modes: Modes, fibres: int, most: float) -> list[pencils.Draw]:
+        """Pencils with so many `fibres` along each mode, within `most` reads if chunks allow."""
+        itemsize = max(self.precision.itemsize, self.source.dtype.itemsize)
+        entries = min(self.budget.room, Budget().tile(2)) // itemsize
+        if itemsize == self.source.dtype.itemsize:  # a chunk is held in any case
+            entries = max(entries, math.prod(self.source.chunk_shape))
+        return pencils.draws(self.source, modes, fibres, most, entries)
+
+    def spectra(
+        self, draw: pencils.Draw, width: int, rng: np.random.Generator
+    ) -> tuple[list[Array], float]:
+        """For each of its modes, columns with the fibres' leading directions and strengths.
+
+        Also the fibres' squared norm.
+        """
+        boxes, (mode, *_) = draw.boxes(rng), draw.modes
+
+        def ask(question: Question, some: list[Box]) -> list[Array]:
+            parts = some if draw.fits else pencils.parts(self.source, mode, some, self.budget)
+            return self.ask(question, parts, sum(map(volume, some)) / self.size)
+
+        if draw.fits:
+            *spectra, total = ask(pencils.Spectra(draw.modes, width, boxes), boxes)
+            return [each.astype(np.float64) for each in spectra], float(total)
+        first = boxes if draw.fetched else boxes[:1]
+        (fibres,) = ask(pencils.picked(mode, first, draw.fetched or 16 * width, rng), first)
+        basis = orthonormal(condensed(fibres[:, :: max(fibres.shape[1] // 16 // width, 1)], width))
+        if draw.fetched:
+            return [power_step(fibres, basis).astype(np.float64)], energy(fibres)
+        rows, total = ask(pencils.Coordinates(mode, basis, boxes), boxes)
+        rows = orthonormal(rows.T.astype(np.float64)).T.astype(self.precision, order="C")
+        return [ask(pencils.Image(mode, rows, boxes), boxes)[0].astype(np.float64)], float(total)
+
+    @property
+    def is_read_anew(self) -> bool:
+        """Whether it is dense, and too large to be kept from one pass to the next."""
+        root = origin(self.source)
+        return not (root.local or root.sparse or self.is_free) and 2 * root.nbytes > self.budget.aim
 
     def can_sample(self, mode: int) -> bool:
         return not self.has_gaps and sampling.can_sample(self.source, mode)

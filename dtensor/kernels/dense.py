@@ -10,9 +10,11 @@ from dtensor.kernels import pieces, products
 from dtensor.kernels.forms import Form, Kruskal
 from dtensor.kernels.pieces import PIECE_BYTES
 from dtensor.kernels.products import Array, Factors, boxes, energy, run_shape, storage_axes, without
-from dtensor.kernels.reading import Reading
+from dtensor.kernels.reading import SAFE_ENERGY, Reading
+from dtensor.kernels.subspaces import condensed, orthonormal
 
 Modes = tuple[int, ...]
+_FIRST_FIBRES = 16  # for each column, from which a power step on all fibres starts
 
 
 class DenseBlock:
@@ -137,6 +139,33 @@ class DenseBlock:
         sample = self._convert(np.moveaxis(self.values, mode, -1)[tuple(index)]).T
         self.energy = energy(sample)
         return [sample]
+
+    def spectra(self, modes: Modes, width: int) -> list[Array]:
+        """For modes that the block spans, its fibres `condensed`. Then its squared norm."""
+        x, found = np.ascontiguousarray(self._whole()), []
+        for axis in (self._position[mode] for mode in modes):
+            folded, count = products.around(x, axis), x.size // x.shape[axis]
+            columns = min(width, x.shape[axis], count)
+            found.append(image := np.zeros((x.shape[axis], width)))
+            if not SAFE_ENERGY[0] < self.measured() < SAFE_ENERGY[1]:
+                image += 0 * self.measured()  # the pass deals with such values
+                continue
+            # By their squared norms, since most of a block may be empty.
+            shares = np.einsum("anb,anb->ab", folded, folded).cumsum(dtype=np.float64)
+            marks = np.linspace(0, shares[-1], _FIRST_FIBRES * columns + 2)[1:-1]
+            picked = shares.searchsorted(marks) if count > len(marks) else np.arange(count)
+            few = folded[picked // folded.shape[2], :, picked % folded.shape[2]].T
+            basis = orthonormal(condensed(few, columns)).astype(x.dtype)
+            rows = products.unfold(products.contract(x, basis, axis), axis)
+            rows = orthonormal(rows.T.astype(np.float64)).T.astype(x.dtype)
+            image[:, :columns] = products.inner_along(x, products.fold(rows, x.shape, axis), axis)
+        return [*found, np.array(self.measured())]
+
+    def measured(self) -> float:
+        """The squared norm."""
+        if self.energy is None:
+            self._whole()
+        return self.energy or 0.0
 
     def residual(self, form: Form) -> list[Array]:
         """The squared distance to `form`, from the differences themselves."""

@@ -111,6 +111,12 @@ def power_step(matrix: Array, basis: Array) -> Array:
     return np.pad(image, ((0, 0), (0, missing))) if missing else image
 
 
+def condensed(matrix: Array, width: int) -> Array:
+    """`width` columns with nearly the leading left singular vectors and values of a wide matrix."""
+    few = matrix[:, :: max(1, matrix.shape[1] // (3 * width))].astype(np.float64)
+    return power_step(matrix, leading(few, width)).astype(np.float64, copy=False)
+
+
 def outside(matrix: Array, basis: Array) -> Array:
     """The part of each column of `matrix` that is orthogonal to `basis`."""
     return matrix - basis @ (basis.T @ matrix)

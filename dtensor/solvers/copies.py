@@ -18,7 +18,7 @@ from dtensor.kernels.products import Array, Factors, energy, fold, unfold
 from dtensor.kernels.rows import least_squares
 from dtensor.kernels.subspaces import extended, leading, orthonormal, outside, widen
 from dtensor.solvers.decisions import decide
-from dtensor.solvers.driver import Run, Solver, State, assess, iterate
+from dtensor.solvers.driver import Run, State, assess, iterate
 from dtensor.solvers.target import Target, coordinates, expanded, masked_energy, per_weight
 from dtensor.solvers.tucker.one_pass import OnePass
 from dtensor.solvers.tucker.subspace import SubspaceIteration
@@ -59,13 +59,16 @@ class Copy(NamedTuple):
         return spare <= leeway * CLEAR * weakest
 
 
-def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Copy:
-    """The first copy of complete data."""
-    if not tensor.meter.allows(2):
+def compress(
+    tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int, may_end: bool = False
+) -> Copy:
+    """The first copy of complete data. If the fit `may_end` with it, it need keep no data."""
+    solver, run = compression(tensor, ranks, widths, seed), Run()
+    solver.may_end = may_end
+    if not (tensor.meter.allows(2) or solver.first_read):
         decide("Fewer than two passes are allowed, so the copy comes from one-pass sketches.")
         state = replace(OnePass(tensor, ranks, seed).sweep(None, 0), change=math.inf)
         return Copy(Target.copy(tensor, state.form, lost=state.error**2 * tensor.energy), state)
-    solver, run = compression(tensor, ranks, widths, seed), Run()
     state = iterate(solver, solver.tol, 1, run)
     if run.stop_reason != "converged":
         run.stop_reason = None
@@ -86,7 +89,7 @@ def compress(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> C
     return Copy(copy.target, replace(copy.tucker, form=model, error=error))
 
 
-def compression(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> Solver:
+def compression(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> SubspaceIteration:
     spare = max((w or 0) - (r or 0) for w, r in zip(widths, ranks))
     return SubspaceIteration(tensor, ranks, seed, spare=spare, restart=False)
 

@@ -223,7 +223,8 @@ class Pipeline(Solver):
         if tensor.has_gaps:
             copy = glimpses.first_copy(tensor, self.layout, self.seed)
         else:
-            copy = copies.compress(tensor, ranks, widths, self.seed)
+            free = len(self.free_modes()) == tensor.ndim
+            copy = copies.compress(tensor, ranks, widths, self.seed, free)
         kept = "" if mask is None else ", which keeps the mask"
         decide(f"The starts run on a compressed copy of shape {copy.target.tensor.shape}{kept}.")
         walks = self.trials(copy.target, copy, tuning)

@@ -26,7 +26,8 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         return GappyBounded(tensor, problem)
     if gappy or problem.nonnegative:
         return DefaultTucker(tensor, problem)
-    if max_error is None and init is None and not tensor.meter.allows(2):
+    iteration = SubspaceIteration(tensor, ranks, seed, init)
+    if max_error is None and init is None and not (tensor.meter.allows(2) or iteration.first_read):
         decide("Fewer than two passes are allowed, so the model comes from one-pass sketches.")
         solver = one_pass(tensor, problem)
         solver.direct = False  # more passes would improve it
@@ -37,7 +38,6 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         return hosvd(tensor, problem)
     if max_error is not None:
         return ErrorBounded(tensor, ranks, max_error, seed, init)
-    iteration = SubspaceIteration(tensor, ranks, seed, init)
     if tensor.is_free:
         decide("Sweeps cost no read, so the fit converges tightly.")
         iteration.tol = _FREE_TOL

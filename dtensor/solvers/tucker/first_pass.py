@@ -8,7 +8,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.sampling import MOST_SHARE
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.products import Array, energy, project, storage_axes, unfold
-from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step
+from dtensor.kernels.subspaces import condensed, leading, orthonormal, outside
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.truncation import Ranks
@@ -31,10 +31,11 @@ def sampled_bases(
     bases = {}
     for mode in modes:
         width = widths[mode] or 0
-        bases[mode], missed = _from_fibres(tensor.fibres(mode, counts[modes], rng), width)
+        fibres = tensor.fibres(mode, counts[modes], rng)
+        bases[mode], total = leading(image := condensed(fibres, width), width), energy(fibres)
         if width < tensor.shape[mode]:
             bases[mode] = bases[mode][:, : max(width - PROBES, 1)]
-            if not can_subtract(tensor, missed):
+            if total and not can_subtract(tensor, 1 - energy(image) / total):
                 tensor.require_double()
     decide(f"The first pass starts from {'a sample of fibres' if bases else 'random columns'}.")
     return bases
@@ -50,18 +51,6 @@ def _fibre_count(tensor: BlockedTensor, modes: Modes, ranks: Ranks) -> int:
     most = max(min(tensor.budget.room // 32, tensor.size // 16 // len(modes)), 2**16) // length
     count = min(_FIBRES_PER_COLUMN * rank * len(modes), most)
     return count if count >= 2 * rank else 0
-
-
-def _from_fibres(fibres: Array, width: int) -> tuple[Array, float]:
-    """A basis, and the share of the fibres' squared norm that it misses."""
-    few = fibres[:, :: max(1, fibres.shape[1] // (3 * width))].astype(np.float64)
-    basis, total = leading(few, width), energy(fibres)
-    if few.shape == fibres.shape:
-        image = basis.T @ few
-    else:
-        image = power_step(fibres, basis).astype(np.float64)
-        basis = leading(image, width)
-    return basis, 1 - energy(image) / total if total else 1.0
 
 
 def with_residual_directions(

@@ -46,7 +46,7 @@ def sweep_costs(tensor: BlockedTensor, widths: Ranks) -> dict[Schedule, float]:
     options = {Schedule(): _SIMULTANEOUS * (costs.reading(tensor, 2 * widest) + own)}
     if sets := _alternation(tensor, widths):
         updated = 2 - sum(map(len, sets)) / len(modes)  # in sweeps
-        options[Schedule(sets=sets)] = sum(_cost(tensor, widths, s) for s in sets) / updated
+        options[Schedule(sets=sets)] = sum(pass_cost(tensor, widths, s) for s in sets) / updated
     mode = max(tensor.source.axes, key=lambda m: tensor.shape[m] if widths[m] else 0)
     width = widths[mode] or 0
     long = _LONG * tensor.shape[mode] ** 2 >= tensor.size and not tensor.is_loaded
@@ -63,7 +63,7 @@ def _work(entries: float, columns: int) -> float:
     return _PRODUCTS * entries * (costs.FETCH + columns)
 
 
-def _cost(tensor: BlockedTensor, widths: Ranks, modes: Modes) -> float:
+def pass_cost(tensor: BlockedTensor, widths: Ranks, modes: Modes) -> float:
     """Of a pass that contracts `modes`, with the work on all its tiles' partial results."""
     merged = tensor.size * tensor.traffic([(m in modes and w) or 0 for m, w in enumerate(widths)])
     columns = min(widths[m] or 0 for m in modes)
@@ -78,7 +78,7 @@ def _alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | 
 
     def place(mode: int) -> tuple[float, int]:
         """Among equals, the outer modes need the fewest products."""
-        return _cost(tensor, widths, (mode,)), {tensor.ndim - 1: 0, 0: 1}.get(mode, 2)
+        return pass_cost(tensor, widths, (mode,)), {tensor.ndim - 1: 0, 0: 1}.get(mode, 2)
 
     def fits(modes: Modes) -> bool:
         return bool(modes) and view_bytes(tensor, widths, modes) <= tensor.budget.room
@@ -86,7 +86,7 @@ def _alternation(tensor: BlockedTensor, widths: Ranks) -> tuple[Modes, Modes] | 
     def unwieldy(modes: Modes) -> bool:
         """Whether the view costs more than the read, and would still keep two modes if smaller."""
         read = costs.reading(tensor, min(widths[m] or 0 for m in modes))
-        too_much = _cost(tensor, widths, modes) - read > costs.reading(tensor, 0)
+        too_much = pass_cost(tensor, widths, modes) - read > costs.reading(tensor, 0)
         return too_much and len(modes) + 2 < tensor.ndim
 
     sets: list[Modes] = [(), ()]

@@ -8,8 +8,8 @@ import numpy as np
 
 from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, contract, project, unfold, without
-from dtensor.kernels.subspaces import leading, orthonormal, power_step, widen
+from dtensor.kernels.products import Array, contract, energy, project, unfold, without
+from dtensor.kernels.subspaces import leading, orthonormal, outside, power_step, widen
 from dtensor.solvers.tucker.schedule import oversized_views
 from dtensor.solvers.tucker.truncation import (
     Ranks,
@@ -31,9 +31,10 @@ def update_all(
     tol: float,
     cold: bool,
     rng: np.random.Generator,
-) -> tuple[Tucker, list[Any], Tucker | None]:
+) -> tuple[Tucker, list[Any], Tucker | None, float]:
     """The model in `bases`, the next bases, and the next `guess`: the core, and how to reach them.
 
+    The last value is the squared norm that the modes would gain, each alone, outside `bases`.
     If `cold`, the bases are random. `tol` is a gain in squared norm too small to pursue.
     """
     modes = compressed(ranks)
@@ -46,11 +47,12 @@ def update_all(
     core = core.astype(np.float64)
     rotations = best_rotations(core, ranks, tol)
     wide = rotate(Tucker(core, bases), rotations)
-    updated = list(bases)
+    updated, gain = list(bases), math.inf if cold or (against and guess is None) else 0.0
     for mode in modes:
         view, rank = views.pop(0).astype(np.float64, copy=False), ranks[mode] or 0
         if mode in against:
             updated[mode] = orthonormal(view)
+            gain += energy(outside(view[:, :rank], bases[mode]))
         elif cold:  # random bases have no best columns
             focus = unfold(view, mode)
             start = orthonormal(power_step(focus, bases[mode]))
@@ -58,13 +60,15 @@ def update_all(
         else:
             focus = unfold(project(view, without(narrow(rotations, ranks), mode)), mode)
             updated[mode] = update(unfold(view, mode), focus, bases[mode], rank, tol, rng)
+            rows = orthonormal(focus.T @ np.asarray(wide.factors[mode])[:, :rank])
+            gain += energy(outside(focus @ rows, bases[mode]))
     if not against:
-        return wide, updated, None
+        return wide, updated, None, gain
     inverses = [
         None if old is None else np.linalg.pinv(old.T @ new[:, :rank], 0.02).T
         for old, new, rank in zip(bases, updated, ranks)
     ]
-    return wide, updated, Tucker(core, inverses)
+    return wide, updated, Tucker(core, inverses), gain
 
 
 def _row_space(

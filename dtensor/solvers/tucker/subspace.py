@@ -8,7 +8,7 @@ view. Or each pass gathers every mode's own small view, and all modes are update
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,16 @@ from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver, State, assess, relative_fall, relative_gain
 from dtensor.solvers.outline import Outline, blank, blanks, held, projection
 from dtensor.solvers.target import Target
+from dtensor.solvers.tucker import one_read
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_residual_directions
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
-from dtensor.solvers.tucker.schedule import Schedule, core_is_heavy, oversized_views, sweep_costs
+from dtensor.solvers.tucker.schedule import (
+    Schedule,
+    core_is_heavy,
+    oversized_views,
+    sweep_costs,
+    view_bytes,
+)
 from dtensor.solvers.tucker.simultaneous import update_all
 from dtensor.solvers.tucker.truncation import (
     Ranks,
@@ -41,6 +48,7 @@ from dtensor.solvers.tucker.updates import PROBES, refine
 
 _CLEAR = 0.1  # an `ambiguity` below which one update settles a mode, and no other optimum is near
 _SLOWEST = 0.8  # rate of convergence that is believed; a ratio of two gains is a rough guess
+_KNOCK_ON = 2  # times what updating one mode gains, once the others have followed
 _TRADED = 0.2  # of the weakest direction, which is the most that another optimum tends to gain
 
 
@@ -52,6 +60,8 @@ class SubspaceIteration(Solver):
     max_sweeps = 200
     projects = True
     fixed_ranks = True
+    may_end = True
+    """Whether the fit needs no pass beyond this solver's."""
 
     def __init__(
         self,
@@ -85,6 +95,20 @@ class SubspaceIteration(Solver):
                 break
         return widths
 
+    def broad(self, ranks: Ranks) -> list[int | None]:
+        """For stored data with no gap at the ranks, where more columns cost less than a pass."""
+        usual = self.widths(ranks)
+        for times in (2, 1.5, 1.25):
+            widths = [
+                r and w and min(max(math.ceil(times * r) + one_read.PROBES, w), n)
+                for r, w, n in zip(ranks, usual, self.tensor.shape)
+            ]
+            fits = self.tensor.budget.holds(self._held(widths)) and self.oversampling is None
+            as_good = self.schedule(widths) != Schedule() or self.schedule(usual) == Schedule()
+            if fits and as_good and not core_is_heavy(self.tensor, widths):
+                return widths
+        return usual
+
     def schedule(self, widths: Ranks) -> Schedule:
         options = self.costs(tuple(widths))
         return min(options, key=options.__getitem__)
@@ -93,7 +117,15 @@ class SubspaceIteration(Solver):
         return held(self.tensor.shape, widths, 8, 8)
 
     def outline(self) -> Outline:
-        tensor, widths, modes = self.tensor, self.widths(self.ranks), compressed(self.ranks)
+        widths = self.widths(self.ranks)
+        later = self._later_outline(widths)
+        if not (plan := self.first_read):
+            return later
+        asked = [projection(only(blanks(self.tensor.shape, widths), plan.modes)), *later.questions]
+        return Outline(asked, max(later.held, self._held(widths)), 1 + plan.reads, 1, 2)
+
+    def _later_outline(self, widths: Ranks) -> Outline:
+        tensor, modes = self.tensor, compressed(self.ranks)
         factors, core = blanks(tensor.shape, widths), core_shape(widths, tensor.shape)
         along, sets = self.schedule(widths)
         if along is not None:
@@ -111,6 +143,8 @@ class SubspaceIteration(Solver):
         state = state and strays.refilled(self.tensor, state)
         with self.tensor.expecting_strays():
             new = self._pass(state, self.rng(number))
+        if state and state.carry.get("broad"):
+            new = replace(new, carry={**new.carry, "broad": True})
         if self.fixed_ranks:
             new = self._judged(state, new)
             ends = number == 2 or (new.change or 0) < self.tol
@@ -123,8 +157,10 @@ class SubspaceIteration(Solver):
         Each pass gains a steady part of what the last did, and less if the ranks are unambiguous.
         """
         doubt = max(ambiguity(new.carry["wide"].core, self.ranks), new.carry.get("ambiguity", 0))
-        if old is None:
-            return replace(new, change=math.inf, carry={**new.carry, "ambiguity": doubt})
+        probed = new.carry.get("left", math.inf)
+        if old is None or ("contracted" in old.carry and "guess" in new.carry):
+            # No pass has yet shown a fall: one that updates all modes at once does in the next.
+            return replace(new, change=probed, carry={**new.carry, "ambiguity": doubt})
         fall, before = max(relative_fall(old.error, new.error), 0), old.carry.get("fall", math.inf)
         left = fall / (1 - min(fall / (before or 1), _SLOWEST))
         if before < SubspaceIteration.tol:  # near the end, one view may gain while the other cannot
@@ -134,6 +170,7 @@ class SubspaceIteration(Solver):
         left *= max(doubt, old.carry.get("ambiguity", 1)) ** (2 if whole else 1)
         if new.form is old.form:  # a rejected update shows nothing
             left = before
+        left = min(left, probed)
         return replace(new, change=left, carry={**new.carry, "ambiguity": doubt, "fall": fall})
 
     def _is_contested(self, state: State) -> bool:
@@ -162,16 +199,18 @@ class SubspaceIteration(Solver):
     def _pass(self, old: State | None, rng: np.random.Generator) -> State:
         tensor = self.tensor
         ranks = old.carry.get("ranks", self.ranks) if old else self.ranks
-        widths = self.widths(ranks)
+        widths = self.broad(ranks) if old and old.carry.get("broad") else self.widths(ranks)
         if old is None:
             known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
         else:
             known = old.carry["bases"]
         along, sets = chosen = self.schedule(widths)
-        if old and self._is_contested(old):
+        if old and self._is_contested(old) and not old.carry.get("broad"):
             wider = self.widths(ranks, contested=True)
             if self.schedule(wider) == chosen and not core_is_heavy(tensor, wider):
                 widths = wider
+        if old is None and (plan := self.first_read):
+            return self._from_sample(plan, ranks, widths, rng)
         decide(f"Each pass {chosen}. Of the ways that fit in memory, that costs the least.")
         if along is not None:
             return self._along(along, known, ranks, widths, old, rng)
@@ -202,6 +241,57 @@ class SubspaceIteration(Solver):
         """A gain in squared norm that is not worth another sweep over a core."""
         share = relative_gain(self.tensor, 1.0, error)
         return 0.15 * (self.tol or 1e-15) / share if share else 0.0
+
+    @cached_property
+    def first_read(self) -> one_read.Plan | None:
+        if self.init is not None or not self.fixed_ranks:
+            return None
+        return one_read.plan(self.tensor, self.ranks, self.widths(self.ranks))
+
+    def _from_sample(
+        self, plan: one_read.Plan, ranks: Ranks, widths: Ranks, rng: np.random.Generator
+    ) -> State:
+        tensor, contracted, sample = self.tensor, plan.modes, one_read.Sample(self.tensor, rng)
+        with tensor.meter.last(True):
+            sample.add(plan, widths)
+            sampled = {mode: sample.basis(mode, widths[mode] or 0) for mode in contracted}
+            if not (clear := sample.is_clear(sampled, ranks)):
+                widths = self.broad(ranks)
+                sets = self.schedule(widths).sets or ()
+                contracted = next((s for s in sets if set(s) <= set(contracted)), contracted)
+                if view_bytes(tensor, widths, contracted) > tensor.budget.room:
+                    widths = self.widths(ranks)
+                sample.add_rest(contracted, widths)
+                sampled = {mode: sample.basis(mode, widths[mode] or 0) for mode in contracted}
+        decide(f"The first pass contracts modes {list(contracted)} with bases from a sample.")
+        bases = self.padded([*map(sampled.get, range(tensor.ndim))], widths, rng)
+        with tensor.meter.last(clear and self.may_end):
+            view, probes = self._probed(bases, ranks, contracted, rng)
+        order = [mode for mode in compressed(ranks) if mode not in contracted]
+        wide, ranks = self._on_view(view, bases, ranks, order, None, rng)
+        state = self._measured(self.conclude(wide, ranks, {"contracted": contracted}), probes, True)
+        if state.carry["left"] < self.tol:
+            decide("Probes show that a second pass would gain nothing.")
+            bases = list(wide.factors)
+        else:
+            bases = with_residual_directions(wide.factors, ranks, view, contracted, rng)
+        return replace(state, carry={**state.carry, "bases": bases, "broad": not clear})
+
+    def _probed(
+        self, bases: list[Any], ranks: Ranks, contracted: Modes, rng: np.random.Generator
+    ) -> tuple[Array, dict[int, Array]]:
+        """The view, and the probes that have taken the last places in its `bases`."""
+        probes = {}
+        for m in contracted:
+            bases[m], probes[m] = one_read.with_probes(bases[m], ranks[m] or 0, rng)
+        return self.tensor.project(only(bases, contracted)), probes
+
+    def _measured(self, state: State, probes: dict[int, Array], first: bool) -> State:
+        gain, turn = one_read.left_to_gain(
+            self.tensor, state.carry["wide"], self.ranks, probes, state.error, first
+        )
+        left = max(gain, turn * SubspaceIteration.tol) if first else _KNOCK_ON * gain
+        return replace(state, carry={**state.carry, "left": left})
 
     def _first_view(
         self, known: Factors, ranks: Ranks, sets: Sequence[Modes], rng: np.random.Generator
@@ -234,9 +324,13 @@ class SubspaceIteration(Solver):
             decide("The ranks are clear, so the second pass keeps only what the first contracted.")
             contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
-        view = self.tensor.project(only(bases, contracted))
+        if probing := "left" in old.carry:
+            view, probes = self._probed(bases, ranks, contracted, rng)
+        else:
+            view = self.tensor.project(only(bases, contracted))
         wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
-        return self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
+        state = self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
+        return self._measured(state, probes, False) if probing else state
 
     def _along(
         self,
@@ -293,11 +387,16 @@ class SubspaceIteration(Solver):
         carry = old.carry if old else {}
         tol = self._negligible(old.error) if old else math.inf
         cold = old is None and self.init is None
-        wide, bases, guess = update_all(
-            self.tensor, bases, ranks, carry.get("guess"), tol, cold, rng
-        )
+        guess = carry.get("guess")
+        if "left" in carry and "contracted" in carry:  # the bases are those of the last model
+            guess = Tucker(corner(carry["wide"], ranks).core, [None] * len(ranks))
+        wide, bases, guess, gain = update_all(self.tensor, bases, ranks, guess, tol, cold, rng)
         new = self.conclude(wide, ranks, {"bases": bases, "guess": guess, "ambiguity": float(cold)})
+        if "left" in carry:
+            left = _KNOCK_ON * relative_gain(self.tensor, gain, new.error)
+            new = replace(new, carry={**new.carry, "left": left})
         # Updating all modes at once need not descend.
         if old and new.error > old.error and new.form.core.shape == old.form.core.shape:
-            return replace(old, change=None, carry={**new.carry, "wide": carry.get("wide")})
+            kept = {key: carry[key] for key in ("wide", "left") if key in carry}
+            return replace(old, change=None, carry={**new.carry, **kept})
         return new

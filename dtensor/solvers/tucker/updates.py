@@ -20,6 +20,7 @@ from dtensor.solvers.tucker.truncation import (
 )
 
 _ROUNDS = 4
+_SETTLED = 1e-3  # an `ambiguity` at which two power steps from random columns find a basis
 PROBES = 2
 """Random columns that look for what a basis has missed."""
 
@@ -64,12 +65,17 @@ def refine(
         return rotate(Tucker(core, bases), best_rotations(core, ranks, tol))
     if cold:
         for mode, partial in projections(view, local, order[1:] or order):
-            matrix = unfold(partial, mode).astype(np.float64, copy=False)
-            if is_small(matrix, local[mode].shape[1]):
-                local[mode] = leading(matrix, local[mode].shape[1])
+            if is_small(matrix := unfold(partial, mode), width := local[mode].shape[1]):
+                local[mode] = leading(matrix.astype(np.float64, copy=False), width)
                 continue
             for _ in range(2):
-                local[mode] = orthonormal(power_step(matrix, local[mode]))
+                local[mode] = orthonormal(power_step(matrix, local[mode]).astype(np.float64))
+        if len(order) == 1 and not brief:
+            core = contract(partial.astype(np.float64, copy=False), local[mode], mode)
+            factors = [old if new is None else new for old, new in zip(bases, local)]
+            wide = rotate(Tucker(core, factors), best_rotations(core, ranks, tol))
+            if ambiguity(wide.core, ranks) < _SETTLED:
+                return wide
     # Updating the last mode outdates the others, which matters only while it still gains.
     for _ in range(_ROUNDS):
         for mode, partial in projections(view, local, order):
