@@ -1,15 +1,19 @@
-"""Times `max_error` against a Gram ST-HOSVD in NumPy, and against a fit at the ranks it finds."""
+"""Times `max_error` against ST-HOSVD in NumPy and in TuckerMPI, and fits by rank against that."""
 
 import argparse
 import math
-import time
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import dtensor as dt
-from benchmarks import datasets
+from benchmarks import datasets, tuckermpi
+from benchmarks.cases import CASES
+from benchmarks.measure import best_of, error
+from dtensor.kernels.forms import Tucker
 
 BOUNDS = {
     "pines": (0.05, 0.02, 0.005),
@@ -40,14 +44,9 @@ def load(name: str, folder: str | None) -> np.ndarray:
     return datasets.indian_pines() if name == "pines" else getattr(datasets, name)(folder)
 
 
-def _cpu(call: Any) -> tuple[Any, float]:
-    """The least CPU seconds of up to three calls."""
-    times: list[float] = []
-    while len(times) < 3 and sum(times) < 1:
-        began = time.process_time()
-        result = call()
-        times.append(time.process_time() - began)
-    return result, min(times)
+def _best(call: Any) -> tuple[Any, float]:
+    result, row = best_of(call, 1.0)
+    return result, row["seconds"]
 
 
 def _size(model: Any) -> int:
@@ -55,23 +54,44 @@ def _size(model: Any) -> int:
     return math.prod(core.shape) + sum(f.size for f in factors)
 
 
+def by_bound(name: str, x: np.ndarray, program: Path | None) -> None:
+    for bound in BOUNDS[name]:
+        model, ours = _best(partial(dt.tucker, x, max_error=bound, progress=False))
+        peers = [_best(partial(st_hosvd, x, bound))]
+        peers += [tuckermpi.fit(program, x, bound=bound)] if program else []
+        ranked = _best(partial(dt.tucker, x, model.rank, progress=False))[1]
+        each = (f"{s / ours:8.2f}{_size(model) / _size(other):7.3f}" for other, s in peers)
+        print(f"{name:<7}{bound:<6}{ours:8.3f}{ours / ranked:8.2f}", *each, model.rank, flush=True)
+
+
+def by_rank(name: str, folder: str | None, program: Path) -> None:
+    case = CASES[name]
+    x = case.load(folder and Path(folder), False)
+    model, ours = _best(partial(dt.tucker, x, case.rank, progress=False))
+    other, theirs = tuckermpi.fit(program, x, case.rank)
+    with tempfile.TemporaryDirectory() as scratch:
+        np.save(path := Path(scratch, "x.npy"), x)
+        errors = error(path, Tucker(*model)), error(path, other)
+    print(f"{name}: {ours:.3f} s, TuckerMPI {theirs / ours:.1f}x that;", end=" ")
+    print("errors {:.6f} and {:.6f}".format(*errors), flush=True)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bounded", description=__doc__)
-    parser.add_argument("names", nargs="+", choices=BOUNDS)
+    ranked = [name for name, case in CASES.items() if case.job == "tucker"]
+    parser.add_argument("names", nargs="+", choices=[*BOUNDS, *ranked])
     parser.add_argument("--data", help="the folder of real data sets")
+    parser.add_argument("--tuckermpi", type=Path, help="its program sthosvd_single")
     options = parser.parse_args(argv)
-    print("CPU seconds: ours, NumPy's, and of a fit at our ranks; our size over NumPy's")
+    if not options.tuckermpi and set(options.names) - set(BOUNDS):
+        parser.error("the cases by rank need --tuckermpi")
+    print("Our seconds, and those over a fit at our ranks.", end=" ")
+    print("Then for NumPy and for TuckerMPI: their time over ours, and our size over theirs.")
     for name in options.names:
-        x = load(name, options.data)
-        for bound in BOUNDS[name]:
-            model, ours = _cpu(partial(dt.tucker, x, max_error=bound, progress=False))
-            other, theirs = _cpu(partial(st_hosvd, x, bound))
-            by_rank = _cpu(partial(dt.tucker, x, model.rank, progress=False))[1]
-            print(
-                f"{name:<7}{bound:<6}{ours:7.2f}{theirs:7.2f}{by_rank:7.2f}"
-                f"{_size(model) / _size(other):7.3f}  {model.rank}",
-                flush=True,
-            )
+        if name in BOUNDS:
+            by_bound(name, load(name, options.data), options.tuckermpi)
+        else:
+            by_rank(name, options.data, options.tuckermpi)
 
 
 if __name__ == "__main__":

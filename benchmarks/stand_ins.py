@@ -18,7 +18,7 @@ from zarr.codecs import ZstdCodec
 from zarr.storage import WrapperStore
 
 import dtensor as dt
-from dtensor.blocked import pencils, runs
+from dtensor.blocked import runs
 from dtensor.blocked.tasks import Job, Share
 from dtensor.io import Stored
 from dtensor.kernels import products
@@ -112,14 +112,17 @@ def answer_from_a_model(shape: tuple[int, ...], rank: int) -> None:
             a, b = (r[i] for r, i in zip(rows[:mode] + rows[mode + 1 :], index))
             mixed = np.einsum("jab,ka,kb->jk", np.moveaxis(core, mode, 0), a, b, optimize=True)
             results = [rows[mode] @ mixed]
-        elif job.kernel in (pencils.coordinates, pencils.image):
-            mode, matrix = job.arguments
-            fibres = products.unfold(products.expand(core, products.without(rows, mode)), mode)
-            results = (
-                [rows[mode] @ (fibres @ matrix.T)]
-                if job.kernel is pencils.image
-                else [matrix.T @ rows[mode] @ fibres]
-            )
+        elif job.kernel == "spectra":
+            modes, width = job.arguments
+            roots = [np.linalg.qr(each, mode="r") for each in rows]
+            parts = (products.unfold(products.expand(core, roots), m) for m in modes)
+            results = [
+                np.pad(
+                    np.linalg.qr(rows[m])[0] @ np.linalg.qr(part.T, mode="r").T,
+                    ((0, 0), (0, width - rank)),
+                )
+                for m, part in zip(modes, parts)
+            ]
         else:
             tile = runs.answer_after.real  # type: ignore[attr-defined]
             return tile(Tucker(core, rows).dense(), functions, job)

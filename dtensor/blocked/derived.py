@@ -46,6 +46,10 @@ class Derived(Source):
     def entangled(self) -> bool:
         return self.base.entangled
 
+    @property
+    def crops(self) -> bool:  # type: ignore[override]
+        return self.base.crops
+
     def tasks(self, box: Box) -> int:
         return 1 + self.base.tasks(box)
 

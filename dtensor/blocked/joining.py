@@ -39,6 +39,11 @@ def join(chunks: list[Any], edges: list[Array]) -> Array | Entries:
     return tile
 
 
+def cropped(chunk: Any, box: Box) -> Any:
+    """A copy of a part, so that the chunk can go."""
+    return chunk[box].copy()
+
+
 def _lies_at(chunk: Any, box: Box, first: Any) -> bool:
     """Whether it is the window `box` of an array that begins with `first`, as from `from_array`."""
     if type(chunk) is not np.ndarray or chunk.base is None or chunk.base is not first.base:

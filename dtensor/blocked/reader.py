@@ -109,7 +109,7 @@ class Reader:
         else:
             tally = self._ask_tiles(question, reading, boxes, share)
         self.found = tally.strays
-        self.meter.spared += tally.spared / self.size
+        self._spare(tally, boxes, share)
         if reading.measure:
             # A sample may suggest a scale, but only a whole pass may change it.
             if self.checks_range and tally.peak and (share is None or not self._rescaled):
@@ -117,6 +117,11 @@ class Reader:
             if share is None:
                 self.known_energy, self._hearsay = tally.energy, tally.complete and not source.local
         return [tally.arrays[number] for number in range(len(tally.arrays))]
+
+    def _spare(self, tally: Tally, boxes: Sequence[Box] | None, share: float | None) -> None:
+        """Boxes that cut through chunks cost a larger `share` than they hold."""
+        each = share / tiling.Tiles.of(boxes).entries if boxes and share else 1 / self.size
+        self.meter.spared += tally.spared * each
 
     def _ask_tiles(
         self, question: Question, reading: Reading, boxes: Sequence[Box] | None, share: float | None
@@ -127,7 +132,7 @@ class Reader:
             tally = journal.begin(source, question, reading, share or 1.0)
         if tally.complete:
             if tally.gap is not None:
-                meter.spared += tally.spared / self.size
+                self._spare(tally, boxes, share)
                 raise GapFound(tally.gap)
             return tally
         scheduler = Scheduler(source)
@@ -154,7 +159,7 @@ class Reader:
                 scheduler, tally, question, reading, label, self.budget, advance, added, keeper
             )
         except GapFound as gap:
-            meter.spared += tally.spared / self.size
+            self._spare(tally, boxes, share)
             if journal is not None:
                 journal.end(replace(tally, gap=str(gap)))
             raise

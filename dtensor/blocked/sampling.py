@@ -51,7 +51,12 @@ def grid(source: Source, mode: int, share: float) -> list[Array]:
 
 
 def choose_fibres(
-    source: Source, mode: int, count: int, tile_bytes: int, rng: np.random.Generator
+    source: Source,
+    mode: int,
+    count: int,
+    tile_bytes: int,
+    rng: np.random.Generator,
+    apart: bool = False,
 ) -> Sample:
     """About `count` fibres along `mode`, spread over the tensor as widely as is cheap."""
     others = [m for m in range(len(source.shape)) if m != mode]
@@ -59,7 +64,7 @@ def choose_fibres(
     count = min(count, int(total * MOST_SHARE))
     if source.resident:
         # Runs lie along the outer modes, whatever the layout, so that the sample is the same.
-        outer = (0, len(source.shape) - 1)
+        outer = () if apart else (0, len(source.shape) - 1)
         runs = [min(_RUN, source.shape[m]) if m in outer and count > 1024 else 1 for m in others]
         cells = [source.shape[m] // run for m, run in zip(others, runs)]
         picked = spread(math.prod(cells), count // math.prod(runs), rng)

@@ -13,10 +13,10 @@ from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.task_spec import DataNode, List, Task
 
-from dtensor.blocked.joining import join
+from dtensor.blocked.joining import cropped, join
 from dtensor.blocked.upstream import Upstream, annotations_of, computes
 from dtensor.io import Stored, as_array, as_dask
-from dtensor.kernels.products import Array, Box, storage_axes
+from dtensor.kernels.products import Array, Box, storage_axes, volume
 from dtensor.kernels.sparse import Entries
 
 _OWN_TASKS = 16  # that one chunk may need, if it shares none with others
@@ -37,6 +37,8 @@ class Source:
     """Whether its chunks are separate objects, so that no order of reading them is better."""
     distant = False
     """Whether a read spends most of its time waiting."""
+    crops = False
+    """Whether a box may cut through chunks, of which a read then holds few at a time."""
     worthwhile = 2**26
     """The bytes past which a larger tile saves nothing."""
     steps = ""
@@ -98,6 +100,13 @@ class Source:
     def chunk_shape(self) -> tuple[int, ...]:
         """The largest extent of a chunk in each mode."""
         return tuple(int(np.diff(edges).max()) for edges in self.edges)
+
+    def _spans(self, box: Box) -> list[tuple[int, int]]:
+        """For each mode, the range of the chunks that a box touches."""
+        return [
+            (int(e.searchsorted(r.start, "right")) - 1, int(e.searchsorted(r.stop)))
+            for e, r in zip(self.edges, box)
+        ]
 
     def _chunk(self) -> Sequence[int]:
         """Contiguous storage has no chunks, but is read best in runs of some length."""
@@ -174,6 +183,8 @@ class SparseInMemory(Source):
 
 
 class InStore(Source):
+    crops = True
+
     def __init__(self, array: Any, most: float) -> None:
         """A shard of more than `most` bytes is read by its inner chunks."""
         super().__init__(array)
@@ -187,7 +198,22 @@ class InStore(Source):
         return self.array.axes
 
     def read(self, box: Box) -> Any:
-        return Task(None, getitem, self.array, box)
+        spans = self._spans(box)
+        hull = math.prod(int(e[high] - e[low]) for e, (low, high) in zip(self.edges, spans))
+        if hull == volume(box) or not self.array.chunks:
+            return Task(None, getitem, self.array, box)
+        # A store would fetch all chunks at once, and hold them whole.
+        mode = max(range(len(box)), key=lambda m: spans[m][1] - spans[m][0])
+        inner = self.edges[mode][slice(*spans[mode])][1:].tolist()
+        step = math.ceil(len(inner) * volume(box) / hull) or 1
+        marks = [box[mode].start, *inner[step - 1 :: step], box[mode].stop]
+        parts = [
+            (*box[:mode], slice(*pair), *box[mode + 1 :]) for pair in itertools.pairwise(marks)
+        ]
+        edges = [
+            np.array(marks if m == mode else (r.start, r.stop)) - r.start for m, r in enumerate(box)
+        ]
+        return Task(None, join, List(*(Task(None, getitem, self.array, p) for p in parts)), edges)
 
     def _chunk(self) -> Sequence[int]:
         return self._unit or super()._chunk()
@@ -242,6 +268,14 @@ class InGraph(Source):
         return isinstance(only, Blockwise) or any(map(computes, only.values()))
 
     @cached_property
+    def crops(self) -> bool:  # type: ignore[override]
+        """Not if other tasks give the chunks, which a read would all hold from its start."""
+        if math.prod(map(len, self._chunks)) > _LISTABLE:
+            return not self.entangled
+        first = self.upstream.node(*self._keys(tuple(slice(0, 1) for _ in self.shape)))
+        return self.upstream.nests and isinstance(first, Task | DataNode) and not self.entangled
+
+    @cached_property
     def _embeds(self) -> bool:
         return any(isinstance(n, DataNode | np.ndarray) for n in self.upstream.graph.values())
 
@@ -254,19 +288,18 @@ class InGraph(Source):
     def tasks(self, box: Box) -> int:
         return math.prod(high - low for low, high in self._spans(box))
 
-    def _spans(self, box: Box) -> list[list[int]]:
-        return [e.searchsorted((r.start, r.stop)).tolist() for e, r in zip(self.edges, box)]
-
     def _keys(self, box: Box) -> list[Any]:
         numbers = [n[low:high].tolist() for n, (low, high) in zip(self._numbers, self._spans(box))]
         return [(self._name, *index) for index in itertools.product(*numbers)]
 
     def read(self, box: Box) -> Any:
         spans, chunks = self._spans(box), [self.upstream.node(key) for key in self._keys(box)]
-        if len(chunks) == 1:
-            return chunks[0]
-        edges = [e[low : high + 1] - e[low] for e, (low, high) in zip(self.edges, spans)]
-        return Task(None, join, List(*chunks), edges)
+        whole = [e[low : high + 1] - r.start for e, (low, high), r in zip(self.edges, spans, box)]
+        edges = [e.clip(0, rows.stop - rows.start) for e, rows in zip(whole, box)]
+        if not all(map(np.array_equal, whole, edges)):
+            cuts = [map(slice, e[:-1] - w[:-1], e[1:] - w[:-1]) for e, w in zip(edges, whole)]
+            chunks = [Task(None, cropped, *pair) for pair in zip(chunks, itertools.product(*cuts))]
+        return chunks[0] if len(chunks) == 1 else Task(None, join, List(*chunks), edges)
 
 
 def as_source(x: Any, shard_bytes: float = math.inf) -> Source:

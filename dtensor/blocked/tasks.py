@@ -118,7 +118,7 @@ def merge(shares: Iterable[Share]) -> Share:
 
 
 def sum_type(block: Array) -> Any:
-    """The roundings of a large block average out, and converting it would cost as much as a read."""
+    """A large block keeps its type: its roundings average out, and converting it is slow."""
     return block.dtype if block.size >= 2**16 else np.float64
 
 

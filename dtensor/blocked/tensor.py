@@ -19,7 +19,6 @@ from dtensor.blocked.questions import (
     Mttkrp,
     PowerStep,
     Projection,
-    Question,
     Residual,
     RowEquations,
     Whole,
@@ -28,9 +27,8 @@ from dtensor.blocked.sources import InMemory, Source, as_source, origin
 from dtensor.kernels import cells, gaps
 from dtensor.kernels.dense import Modes
 from dtensor.kernels.forms import Form
-from dtensor.kernels.products import Array, Box, Factors, energy, symmetric, volume
+from dtensor.kernels.products import Array, Factors, energy, symmetric
 from dtensor.kernels.sparse import Entries
-from dtensor.kernels.subspaces import condensed, orthonormal, power_step
 
 _SMALL = 2**18  # entries
 _LEAST_COPY = 2**22  # bytes, which are lost among the kernels' own pieces
@@ -260,9 +258,12 @@ class BlockedTensor(Patching):
         """The `error` of a model in the data's own units."""
         return self.attempt(lambda: self.error(form.times(self.scale)))
 
-    def fibres(self, mode: int, count: int, rng: np.random.Generator) -> Array:
-        """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`."""
-        sample = sampling.choose_fibres(self.source, mode, count, self.budget.tile(1), rng)
+    def fibres(self, mode: int, count: int, rng: np.random.Generator, apart: bool = False) -> Array:
+        """Up to `count` fibres as columns, for a fraction of a pass. Needs `can_sample(mode)`.
+
+        Neighbours are quicker to fetch, but in real data they are alike, unlike fibres `apart`.
+        """
+        sample = sampling.choose_fibres(self.source, mode, count, self.budget.tile(1), rng, apart)
         return self.ask(sample.question, sample.boxes, sample.share)[0]
 
     def draws(self, modes: Modes, fibres: int, most: float) -> list[pencils.Draw]:
@@ -280,23 +281,10 @@ class BlockedTensor(Patching):
 
         Also the fibres' squared norm.
         """
-        boxes, (mode, *_) = draw.boxes(rng), draw.modes
-
-        def ask(question: Question, some: list[Box]) -> list[Array]:
-            parts = some if draw.fits else pencils.parts(self.source, mode, some, self.budget)
-            return self.ask(question, parts, sum(map(volume, some)) / self.size)
-
-        if draw.fits:
-            *spectra, total = ask(pencils.Spectra(draw.modes, width, boxes), boxes)
-            return [each.astype(np.float64) for each in spectra], float(total)
-        first = boxes if draw.fetched else boxes[:1]
-        (fibres,) = ask(pencils.picked(mode, first, draw.fetched or 16 * width, rng), first)
-        basis = orthonormal(condensed(fibres[:, :: max(fibres.shape[1] // 16 // width, 1)], width))
-        if draw.fetched:
-            return [power_step(fibres, basis).astype(np.float64)], energy(fibres)
-        rows, total = ask(pencils.Coordinates(mode, basis, boxes), boxes)
-        rows = orthonormal(rows.T.astype(np.float64)).T.astype(self.precision, order="C")
-        return [ask(pencils.Image(mode, rows, boxes), boxes)[0].astype(np.float64)], float(total)
+        boxes, read = draw.boxes(rng)
+        question = pencils.Spectra(draw.modes, width, boxes)
+        *spectra, total = self.ask(question, boxes, read / self.size)
+        return [each.astype(np.float64) for each in spectra], float(total)
 
     @property
     def is_read_anew(self) -> bool:

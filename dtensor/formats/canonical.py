@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from dtensor.formats.factored import Context, M
 from dtensor.kernels.forms import Form, Kruskal, Tucker
-from dtensor.kernels.products import Array, around, contract, unfold
+from dtensor.kernels.products import Array, around, contract, gram_along, unfold
 
 # Relative differences below this may be round-off, so they do not decide a sign.
 _TIE = 1e-6
@@ -48,24 +48,28 @@ def from_form(
 def _rotated(form: Tucker) -> Tucker:
     core, factors = form.core, list(form.factors)
     scale = _peak(core) or 1.0
-    core = core / scale  # squares must neither overflow nor vanish
+    scale = 1.0 if 1e-8 < scale < 1e12 else scale  # squares must neither overflow nor vanish
+    core = np.ascontiguousarray(core if scale == 1 else core / scale)
     for mode, factor in enumerate(factors):
         if factor is not None:
-            rotation = _left_singular_vectors(unfold(core, mode))
+            rotation = _left_singular_vectors(core, mode)
             columns = rotation.T @ factor.T
             signs = largest_signs(columns)
             columns *= signs[:, None]
             factors[mode] = columns.T
-            core = contract(core, rotation * signs, mode)
-    core *= scale
-    return Tucker(core, factors)
+            core = contract(core, (rotation * signs).astype(core.dtype), mode)
+    return Tucker(core if scale == 1 else core * np.float64(scale), factors)
 
 
-def _left_singular_vectors(matrix: Array) -> Array:
-    values, vectors = np.linalg.eigh(matrix @ matrix.T)
+def _left_singular_vectors(core: Array, mode: int) -> Array:
+    values, vectors = np.linalg.eigh(gram := gram_along(core, mode).astype(np.float64))
     if values[0] > _GRAM_REACH * values[-1]:
         return vectors[:, ::-1]
-    triangle = np.asarray(np.linalg.qr(matrix.T, mode="r"))
+    # If the slices are nearly orthogonal, each entry is accurate beside its own two slices.
+    norms = np.sqrt(gram.diagonal())
+    if norms.all() and np.linalg.eigvalsh(cosines := gram / np.outer(norms, norms))[0] > 1e-3:
+        return np.linalg.svd(norms[:, None] * np.linalg.cholesky(cosines))[0]
+    triangle = np.asarray(np.linalg.qr(unfold(core, mode).T.astype(np.float64), mode="r"))
     return np.linalg.svd(triangle.T)[0]
 
 

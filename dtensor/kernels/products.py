@@ -133,6 +133,16 @@ def inner_along(x: Array, y: Array, mode: int) -> Array:
     return (left @ right.mT).sum(axis=0)
 
 
+def gram_along(x: Array, mode: int) -> Array:
+    """unfold(x, mode) times its transpose, without a copy where slices are wide enough."""
+    folded = around(x, mode)
+    if folded.shape[2] == 1:
+        return folded[:, :, 0].T @ folded[:, :, 0]
+    step = 1 if folded.shape[2] >= 1024 else max(2**20 // folded[0].size, 1)
+    parts = (unfold(folded[start : start + step], 1) for start in range(0, len(folded), step))
+    return sum(part @ part.T for part in parts)  # type: ignore[return-value]
+
+
 def storage_axes(strides: Sequence[int]) -> tuple[int, ...]:
     """The modes from slowest to fastest varying."""
     return tuple(sorted(range(len(strides)), key=lambda n: -abs(strides[n])))

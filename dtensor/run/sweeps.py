@@ -232,6 +232,8 @@ class Sweeps(Generic[M]):
 
 def _algebra(problem: Any, shape: tuple[int, ...]) -> int:
     """The size of a solver's own products: its core, or the work on a long factor."""
+    if getattr(problem, "max_error", None) is not None:
+        return math.prod(shape)  # the ranks may be any
     ranks = getattr(problem, "ranks", None) or [min(problem.rank, n) for n in shape]
     core = math.prod(core_shape(ranks, shape))
     return max(core, *(n * r**2 // 16 for r, n in zip(ranks, shape) if r))

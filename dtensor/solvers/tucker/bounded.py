@@ -13,6 +13,7 @@ from dtensor.kernels.products import Array, Factors, energy, only
 from dtensor.solvers import costs
 from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import State, can_subtract, uncertainty
+from dtensor.solvers.tucker import quick_hosvd
 from dtensor.solvers.tucker.hosvd import Hosvd, within_bound
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import (
@@ -112,10 +113,25 @@ class ErrorBounded(SubspaceIteration):
             else:
                 ahead = {"bases": wide.factors, "contracted": tuple(modes)}
                 new = replace(self.conclude(wide, widths_of(wide.factors), ahead), change=0.0)
-        return replace(new, carry={**new.carry, "jumped": jumped})
+        return replace(new, carry={**new.carry, "jumped": jumped or "quick" in new.carry})
+
+    def _pass(self, old: State | None, rng: np.random.Generator) -> State:
+        tensor = self.tensor
+        if old or self.init or not quick_hosvd.pays(tensor, self.ranks, self._bound):
+            return super()._pass(old, rng)
+        try:
+            if not tensor.meter.allows(3):
+                raise MemoryError
+            wide = quick_hosvd.wide_model(tensor, self.ranks, self._bound, rng)
+        except MemoryError:  # doubling finds what does fit
+            return super()._pass(old, rng)
+        decide("The array is in memory, so ST-HOSVD costs less than a search for the ranks.")
+        ahead = {"bases": wide.factors, "contracted": tuple(compressed(self.ranks)), "quick": True}
+        state = self.conclude(wide, widths_of(wide.factors), ahead)
+        return replace(state, change=math.inf if tensor.strays else 0.0)
 
     def conclude(self, wide: Tucker, ranks: Ranks, carry: dict[str, Any]) -> State:
-        state, rotated = within_bound(self.tensor, wide, self.max_error)
+        state, rotated = within_bound(self.tensor, wide, self.max_error, "quick" in carry)
         if state.error > self.max_error:
             ranks = self._needed(ranks, carry.get("contracted", compressed(ranks))) or ranks
         else:

@@ -60,7 +60,7 @@ def with_residual_directions(
     contracted: Modes,
     rng: np.random.Generator,
 ) -> list[Array | None]:
-    """`bases`, the last spare columns of the kept modes replaced with what the probes found.
+    """`bases`, with what the probes found among the first spare columns of the kept modes.
 
     A sample cannot show an event that lies between its fibres. The probes see it, but too
     faintly to compete for a place in a basis, so it is given one for the next pass.
@@ -89,5 +89,6 @@ def with_residual_directions(
             for _ in range(2):
                 found = orthonormal(outside(found, basis)).astype(fibres.dtype)
                 found = fibres @ (fibres.T @ found)
-            extended[mode] = orthonormal(np.hstack([basis, outside(found, basis)]))
+            found = orthonormal(np.hstack([basis, outside(found, basis)]))[:, -PROBES:]
+            extended[mode] = np.hstack([basis[:, : rank + 1], found, basis[:, rank + 1 :]])
     return extended

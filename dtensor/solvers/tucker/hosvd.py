@@ -13,21 +13,39 @@ from dtensor.kernels.products import Array, energy, unfold
 from dtensor.kernels.subspaces import leading, resolves
 from dtensor.solvers.driver import Solver, State, assess, can_subtract, rounding_error, uncertainty
 from dtensor.solvers.outline import Outline, blank, held, projection
-from dtensor.solvers.tucker.truncation import Ranks, compressed, corner, dropped_energy, shrink
+from dtensor.solvers.tucker.truncation import (
+    Ranks,
+    compressed,
+    corner,
+    dropped_energy,
+    shrink,
+)
+
+_LIGHT_CORE = 2**16
 
 
-def within_bound(tensor: BlockedTensor, wide: Tucker, max_error: float) -> tuple[State, Tucker]:
+def within_bound(
+    tensor: BlockedTensor, wide: Tucker, max_error: float, ordered: bool = False
+) -> tuple[State, Tucker]:
     """The smallest truncation of `wide` that meets `max_error`, and `wide` in its bases.
 
-    If there is none, the state holds `wide` itself.
+    If there is none, the state holds `wide` itself. Its directions may be `ordered` already.
     """
     state = assess(tensor, wide, energy(wide.core))
     doubt = uncertainty(tensor) if can_subtract(tensor, state.error**2) else 0.0
     room = (max_error - 2 * rounding_error(tensor)) ** 2 - state.error**2 - doubt
     if room < 0:
         return state, wide
-    wide, ranks = shrink(wide, room * tensor.energy)
-    squared = state.error**2 + dropped_energy(wide.core, ranks) / (tensor.energy or 1)
+    # Sweeps over a core that is not far smaller than the data cost passes, and gain a few percent.
+    light, allowed, lost = max(tensor.size // 32, _LIGHT_CORE), room * tensor.energy, 0.0
+    if wide.core.size > light:
+        wide, ranks = shrink(wide, allowed, ordered, sweeps=False)
+        near, ordered = [r and r + r // 3 + 2 for r in ranks], True
+        if (smaller := corner(wide, near)).core.size <= light:
+            wide, lost = smaller, dropped_energy(wide.core, near)
+    if wide.core.size <= light:
+        wide, ranks = shrink(wide, allowed - lost, ordered)
+    squared = state.error**2 + (lost + dropped_energy(wide.core, ranks)) / (tensor.energy or 1)
     return replace(state, form=corner(wide, ranks), error=math.sqrt(squared)), wide
 
 

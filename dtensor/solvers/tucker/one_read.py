@@ -1,8 +1,8 @@
-"""A first pass over stored data that may be the last, and the test of whether it was.
+"""A first pass over stored data that may be the last.
 
 Some modes take their bases from a sample, and the pass contracts those. The others are fitted on
 the view, so the model's error is exact. White noise turns a basis from m fibres enough to add a
-share r/2m to that error. Probes, random columns beside each basis, measure what it really lacks.
+share r/2m to that error.
 """
 
 import math
@@ -15,21 +15,17 @@ from dtensor.blocked import BlockedTensor
 from dtensor.blocked.pencils import Draw
 from dtensor.blocked.sampling import MOST_SHARE
 from dtensor.kernels.dense import Modes
-from dtensor.kernels.forms import Tucker
-from dtensor.kernels.products import Array, energy, unfold
+from dtensor.kernels.products import Array, energy
 from dtensor.kernels.subspaces import improve, orthonormal, outside, power_step, widen
 from dtensor.solvers import costs
-from dtensor.solvers.driver import can_subtract, share_of_error
+from dtensor.solvers.driver import can_subtract
 from dtensor.solvers.tucker.schedule import pass_cost, view_bytes
 from dtensor.solvers.tucker.truncation import Ranks, compressed
 
-PROBES = 4
 _LOSS = 3e-4  # of the error, that a sample aims to leave
 _ENOUGH = 8e-4  # and that it must, for a fit to end in one read
 _SHARE = 0.19  # of the data, that it may read for that
-_TURNED = 5e-3  # the squared angle that a direction may have left to turn, at the usual `tol`
 _FLAT = 1.15  # the fall over a few directions of white noise
-_DISTINCT = 3  # times the strongest direction beyond the ranks; a weaker one is no component
 
 
 class Plan(NamedTuple):
@@ -41,10 +37,10 @@ class Plan(NamedTuple):
     def reads(self) -> float:
         return sum(draw.reads for draw in self.draws)
 
-    def loss(self, tensor: BlockedTensor, ranks: Ranks) -> float:
+    def loss(self, ranks: Ranks) -> float:
         """Of the error, under white noise."""
         pairs = [(mode, draw) for draw in self.draws for mode in draw.modes]
-        return sum((ranks[m] or 0) / draw.fibres(tensor.source, m) for m, draw in pairs) / 2
+        return sum((ranks[m] or 0) / draw.fibres(m) for m, draw in pairs) / 2
 
 
 def plan(tensor: BlockedTensor, ranks: Ranks, widths: Ranks) -> Plan | None:
@@ -59,7 +55,7 @@ def plan(tensor: BlockedTensor, ranks: Ranks, widths: Ranks) -> Plan | None:
 
     def cost(each: Plan) -> tuple[bool, float]:
         sample = each.reads * costs.reading(tensor, 3 * widest)
-        return each.loss(tensor, ranks) > _ENOUGH, pass_cost(tensor, widths, each.modes) + sample
+        return each.loss(ranks) > _ENOUGH, pass_cost(tensor, widths, each.modes) + sample
 
     order = [m for m in compressed(ranks) if sampled((m,), 0).reads <= MOST_SHARE]
     order.sort(key=lambda mode: cost(sampled((mode,), _SHARE)))
@@ -104,7 +100,7 @@ class Sample:
 
     def basis(self, mode: int, width: int) -> Array:
         columns = self.columns[mode]
-        strongest = columns[:, np.argsort(-np.vecdot(columns, columns, axis=0))[:width]]
+        strongest = columns[:, np.argsort(-np.square(columns).sum(axis=0))[:width]]
         start = widen(orthonormal(power_step(columns, strongest)), width, self.rng)
         return improve(columns, start, width, 1e-4 * energy(outside(columns, start)))
 
@@ -117,54 +113,3 @@ class Sample:
             if beyond > weakest / 10 and not flat:
                 return False
         return True
-
-
-def with_probes(basis: Array, rank: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """The basis with random columns in its last spare places, and those columns."""
-    width = basis.shape[1]
-    count = 0 if width == len(basis) else min(PROBES, width - rank)
-    basis = widen(basis[:, : width - count], width, rng)
-    return basis, basis[:, width - count :]
-
-
-def left_to_gain(
-    tensor: BlockedTensor,
-    wide: Tucker,
-    ranks: Ranks,
-    probes: Mapping[int, Array],
-    error: float,
-    first: bool,
-) -> tuple[float, float]:
-    """The share of the error that updating the probed modes would gain, and the largest turn.
-
-    The model leans on the probes as far as its factors lack their direction, and they are a fair
-    sample of all that lies outside the bases. The turn is a squared angle, over what is allowed.
-    """
-    kept = wide.core[tuple(map(slice, ranks))]
-    cut = [mode for mode in compressed(ranks) if kept.shape[mode] < wide.core.shape[mode]]
-    strengths = {mode: np.square(unfold(kept, mode)).sum(axis=1) for mode in compressed(ranks)}
-    spare = max((_strongest(wide.core, ranks, mode) for mode in cut), default=0.0)
-    gain, turn, seen = 0.0, 0.0, 1.0
-    for mode, columns in probes.items():
-        factor, distinct = np.asarray(wide.factors[mode]), strengths[mode] > _DISTINCT * spare
-        length, width = factor.shape
-        if width == length:
-            continue
-        if not columns.size:
-            return math.inf, math.inf
-        angles = np.square(columns.T @ factor[:, : ranks[mode]]).mean(axis=0) * (length - width)
-        gain += float(angles @ (strengths[mode] * (distinct | (not first))))
-        turn = max(turn, angles.max(where=distinct, initial=0))
-        seen *= (width - np.count_nonzero(distinct)) / length
-    distance = error**2 * tensor.energy
-    if first:
-        # An event that the sample missed is seen only by chance, and so looks this much weaker.
-        event = min(spare / seen, distance)
-        gain += event * (2 * event > min(each.min() for each in strengths.values()))
-    return float(share_of_error(gain, distance, tensor.energy)), turn / _TURNED
-
-
-def _strongest(core: Array, ranks: Ranks, mode: int) -> float:
-    """The squared norm of a mode's strongest direction beyond its rank."""
-    rest = unfold(core, mode)[ranks[mode] :]
-    return float(np.linalg.eigvalsh(rest @ rest.T)[-1]) if energy(rest) else 0.0

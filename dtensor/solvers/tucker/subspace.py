@@ -24,7 +24,7 @@ from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver, State, assess, relative_fall, relative_gain
 from dtensor.solvers.outline import Outline, blank, blanks, held, projection
 from dtensor.solvers.target import Target
-from dtensor.solvers.tucker import one_read
+from dtensor.solvers.tucker import one_read, probes
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_residual_directions
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
 from dtensor.solvers.tucker.schedule import (
@@ -49,6 +49,8 @@ from dtensor.solvers.tucker.updates import PROBES, refine
 _CLEAR = 0.1  # an `ambiguity` below which one update settles a mode, and no other optimum is near
 _SLOWEST = 0.8  # rate of convergence that is believed; a ratio of two gains is a rough guess
 _KNOCK_ON = 2  # times what updating one mode gains, once the others have followed
+_TURNED = 5e-3  # the squared angle that a direction may have left to turn, at the usual `tol`
+_BROAD = (2, 1.5, 1.25, 1)
 _TRADED = 0.2  # of the weakest direction, which is the most that another optimum tends to gain
 
 
@@ -95,15 +97,18 @@ class SubspaceIteration(Solver):
                 break
         return widths
 
-    def broad(self, ranks: Ranks) -> list[int | None]:
-        """For stored data with no gap at the ranks, where more columns cost less than a pass."""
+    def broad(self, ranks: Ranks, multiples: Sequence[float]) -> list[int | None]:
+        """The first multiple of the ranks that fits, with room for probes.
+
+        If stored data has no gap at the ranks, many more columns cost less than another pass.
+        """
         usual = self.widths(ranks)
-        for times in (2, 1.5, 1.25):
+        for times in multiples if self.oversampling is None else multiples[-1:]:
             widths = [
-                r and w and min(max(math.ceil(times * r) + one_read.PROBES, w), n)
+                r and w and min(max(math.ceil(times * r), w) + probes.COUNT, n)
                 for r, w, n in zip(ranks, usual, self.tensor.shape)
             ]
-            fits = self.tensor.budget.holds(self._held(widths)) and self.oversampling is None
+            fits = self.tensor.budget.holds(self._held(widths))
             as_good = self.schedule(widths) != Schedule() or self.schedule(usual) == Schedule()
             if fits and as_good and not core_is_heavy(self.tensor, widths):
                 return widths
@@ -170,7 +175,8 @@ class SubspaceIteration(Solver):
         left *= max(doubt, old.carry.get("ambiguity", 1)) ** (2 if whole else 1)
         if new.form is old.form:  # a rejected update shows nothing
             left = before
-        left = min(left, probed)
+        # Noise can look like an event too, so that prolongs a fit only once.
+        left = max(min(left, probed), new.carry.get("event", 0) * ("fall" not in old.carry))
         return replace(new, change=left, carry={**new.carry, "ambiguity": doubt, "fall": fall})
 
     def _is_contested(self, state: State) -> bool:
@@ -199,7 +205,9 @@ class SubspaceIteration(Solver):
     def _pass(self, old: State | None, rng: np.random.Generator) -> State:
         tensor = self.tensor
         ranks = old.carry.get("ranks", self.ranks) if old else self.ranks
-        widths = self.broad(ranks) if old and old.carry.get("broad") else self.widths(ranks)
+        widths = self.widths(ranks)
+        if old and "left" in old.carry:
+            widths = self.broad(ranks, _BROAD if old.carry.get("broad") else [1])
         if old is None:
             known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
         else:
@@ -256,7 +264,7 @@ class SubspaceIteration(Solver):
             sample.add(plan, widths)
             sampled = {mode: sample.basis(mode, widths[mode] or 0) for mode in contracted}
             if not (clear := sample.is_clear(sampled, ranks)):
-                widths = self.broad(ranks)
+                widths = self.broad(ranks, _BROAD)
                 sets = self.schedule(widths).sets or ()
                 contracted = next((s for s in sets if set(s) <= set(contracted)), contracted)
                 if view_bytes(tensor, widths, contracted) > tensor.budget.room:
@@ -266,32 +274,26 @@ class SubspaceIteration(Solver):
         decide(f"The first pass contracts modes {list(contracted)} with bases from a sample.")
         bases = self.padded([*map(sampled.get, range(tensor.ndim))], widths, rng)
         with tensor.meter.last(clear and self.may_end):
-            view, probes = self._probed(bases, ranks, contracted, rng)
+            view, probed = self._probed(bases, ranks, contracted, rng)
         order = [mode for mode in compressed(ranks) if mode not in contracted]
-        wide, ranks = self._on_view(view, bases, ranks, order, None, rng)
-        state = self._measured(self.conclude(wide, ranks, {"contracted": contracted}), probes, True)
-        if state.carry["left"] < self.tol:
+        wide = probes.spare_in_order(self._on_view(view, bases, ranks, order, None, rng)[0], ranks)
+        state = self.conclude(wide, ranks, {"contracted": contracted, "broad": not clear})
+        gain, event, turn = probes.left_to_gain(tensor, wide, ranks, probed, state.error, True)
+        if (left := max(gain + event, turn / _TURNED * SubspaceIteration.tol)) < self.tol:
             decide("Probes show that a second pass would gain nothing.")
             bases = list(wide.factors)
         else:
             bases = with_residual_directions(wide.factors, ranks, view, contracted, rng)
-        return replace(state, carry={**state.carry, "bases": bases, "broad": not clear})
+        return replace(state, carry={**state.carry, "bases": bases, "left": left})
 
     def _probed(
         self, bases: list[Any], ranks: Ranks, contracted: Modes, rng: np.random.Generator
     ) -> tuple[Array, dict[int, Array]]:
-        """The view, and the probes that have taken the last places in its `bases`."""
-        probes = {}
-        for m in contracted:
-            bases[m], probes[m] = one_read.with_probes(bases[m], ranks[m] or 0, rng)
-        return self.tensor.project(only(bases, contracted)), probes
-
-    def _measured(self, state: State, probes: dict[int, Array], first: bool) -> State:
-        gain, turn = one_read.left_to_gain(
-            self.tensor, state.carry["wide"], self.ranks, probes, state.error, first
-        )
-        left = max(gain, turn * SubspaceIteration.tol) if first else _KNOCK_ON * gain
-        return replace(state, carry={**state.carry, "left": left})
+        """The view, and the probes that have taken the last places in `bases`, beyond `ranks`."""
+        probed = {}
+        for mode in contracted:
+            bases[mode], probed[mode] = probes.with_probes(bases[mode], ranks[mode] or 0, rng)
+        return self.tensor.project(only(bases, contracted)), probed
 
     def _first_view(
         self, known: Factors, ranks: Ranks, sets: Sequence[Modes], rng: np.random.Generator
@@ -324,13 +326,16 @@ class SubspaceIteration(Solver):
             decide("The ranks are clear, so the second pass keeps only what the first contracted.")
             contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
         order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
-        if probing := "left" in old.carry:
-            view, probes = self._probed(bases, ranks, contracted, rng)
-        else:
+        if "left" not in old.carry:
             view = self.tensor.project(only(bases, contracted))
-        wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
+            wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
+            return self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
+        view, probed = self._probed(bases, [r and r + PROBES for r in ranks], contracted, rng)
+        wide = probes.spare_in_order(self._on_view(view, bases, ranks, order, old, rng)[0], ranks)
         state = self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
-        return self._measured(state, probes, False) if probing else state
+        gain, event, _ = probes.left_to_gain(self.tensor, wide, ranks, probed, state.error, False)
+        found = {"left": _KNOCK_ON * gain + event, "event": event}
+        return replace(state, carry={**state.carry, **found})
 
     def _along(
         self,

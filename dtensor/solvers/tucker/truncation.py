@@ -1,5 +1,6 @@
 """Making a small core smaller, which reads no data."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ Ranks = Sequence[int | None]
 """One per mode; `None` leaves the mode uncompressed."""
 HEAVY_CORE = 2**22
 """Entries beyond which sweeps over a core take seconds, and gain next to nothing on ST-HOSVD."""
+_SEARCHED = 2**16  # rank tuples, that are compared at a time
 
 
 def compressed(ranks: Ranks) -> list[int]:
@@ -127,7 +129,27 @@ def smallest_ranks(core: Array, sizes: Ranks, allowed: float) -> list[int | None
     """
     modes = compressed(sizes)
     whole = tuple(mode for mode in range(core.ndim) if mode not in modes)
-    squares = np.square(core).sum(axis=whole)
+    squares = np.square(core).sum(axis=whole) if whole else np.square(core)
+    lengths, slices = [sizes[mode] or 0 for mode in modes], core.size / squares.size
+    ends = [np.arange(1, n + 1) for n in squares.shape]
+    if squares.size > _SEARCHED:  # first among evenly spaced ranks, and then around the best
+        steps = [math.ceil(n / _SEARCHED ** (1 / squares.ndim)) for n in squares.shape]
+        coarse = [e[::-step][::-1] for e, step in zip(ends, steps)]
+        near = _smallest(squares, coarse, lengths, slices, allowed)
+        ends = [e[(abs(e - r) <= 4 * s) | (e == e[-1])] for e, r, s in zip(ends, near, steps)]
+    best = dict(zip(modes, _smallest(squares, ends, lengths, slices, allowed)))
+    return [*map(best.get, range(core.ndim))]
+
+
+def _smallest(
+    squares: Array, ends: list[Array], lengths: list[int], depth: float, allowed: float
+) -> list[int]:
+    """Among the ranks in `ends`. Each square stands for `depth` entries of the core."""
+    for axis, each in enumerate(ends):
+        if len(each) < squares.shape[axis]:
+            bins = np.arange(each[-1])[:, None] < each
+            squares = contract(squares, np.diff(bins, prepend=False).astype(squares.dtype), axis)
+    squares = squares.astype(np.float64, copy=False)
     # What is dropped is summed, never found by subtraction: for each axis, the entries past
     # the rank in that axis and within it in all earlier ones.
     dropped = np.zeros(squares.shape)
@@ -138,31 +160,34 @@ def smallest_ranks(core: Array, sizes: Ranks, allowed: float) -> list[int | None
         tails[:-1] = np.cumsum(slices[:0:-1], axis=0)[::-1]
         dropped += np.moveaxis(tails, 0, axis)
         squares = np.cumsum(squares, axis=axis)
-    grids = [grid + 1.0 for grid in np.indices(squares.shape, sparse=True)]
-    size = np.full(squares.shape, core.size / squares.size)
-    for grid in grids:
-        size *= grid
-    for grid, mode in zip(grids, modes):
-        size += grid * sizes[mode]
+    grids = np.ix_(*(each.astype(float) for each in ends))
+    size: Any = depth * math.prod(grids) + sum(grid * n for grid, n in zip(grids, lengths))
     size[dropped > max(allowed, 0.0)] = np.inf
-    best = dict(zip(modes, np.unravel_index(np.argmin(size), size.shape)))
-    return [int(best[mode]) + 1 if mode in best else None for mode in range(core.ndim)]
+    return [int(e[i]) for e, i in zip(ends, np.unravel_index(np.argmin(size), size.shape))]
 
 
-def shrink(wide: Tucker, allowed: float) -> tuple[Tucker, list[int | None]]:
-    """`wide` rotated, and the least ranks at which its corner drops at most `allowed`."""
+def shrink(
+    wide: Tucker, allowed: float, ordered: bool = False, sweeps: bool = True
+) -> tuple[Tucker, list[int | None]]:
+    """`wide` rotated, and the least ranks at which its corner drops at most `allowed`.
+
+    With `sweeps`, HOOI at those ranks makes room for lower ones, as long as that works.
+    """
     sizes = [None if f is None else len(f) for f in wide.factors]
     ranks = widths_of(wide.factors)
     identities = [None if r is None else np.eye(r) for r in ranks]
-    rotations = best_rotations(wide.core, ranks, np.inf)
+    sweeps = sweeps and wide.core.size <= HEAVY_CORE
+    if sweeps or not ordered:
+        wide = wide._replace(core=wide.core.astype(np.float64, copy=False))
+    wide = wide if ordered else rotate(wide, best_rotations(wide.core, ranks, np.inf))
     while True:
-        wide = rotate(wide, rotations)
         before, ranks = ranks, smallest_ranks(wide.core, sizes, allowed)
         if parameters(corner(wide, ranks)) >= parameters(corner(wide, before)):
             return wide, before
-        if wide.core.size > HEAVY_CORE:
+        if not sweeps:
             return wide, ranks
-        rotations = best_rotations(wide.core, ranks, 1e-3 * allowed, identities)
+        captured = energy(corner(wide, ranks).core)
+        wide = rotate(wide, _hooi(wide.core, ranks, list(identities), 1e-3 * allowed, captured)[0])
 
 
 def parameters(model: Tucker) -> int:
