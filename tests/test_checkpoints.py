@@ -117,7 +117,7 @@ def test_jobs_add_up_to_an_unbroken_run(call, options, values, tmp_path):
             max(whole.report.passes / 3.3, 0.7),
         )
     assert jobs > 1
-    same(whole, model)
+    same(whole, model, 1e-7)  # sums in another order, which a long descent magnifies
     assert model.report.details.keys() == whole.report.details.keys()
     for name in {"rate", "weights"} & model.report.details.keys():
         assert_allclose(model.report.details[name], whole.report.details[name])

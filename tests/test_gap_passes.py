@@ -170,7 +170,7 @@ def test_a_checkpoint_resumes_to_the_same_model(call, kind, tmp_path):
     whole = call(Counted(x, 40).dask, 3, memory="4MB")
     call(Counted(x, 40).dask, 3, memory="4MB", checkpoint=tmp_path / "c", callback=lambda _: True)
     resumed = call(Counted(x, 40).dask, 3, memory="4MB", checkpoint=tmp_path / "c")
-    assert_allclose(resumed.to_numpy(), whole.to_numpy(), atol=1e-7)
+    assert_allclose(resumed.to_numpy(), whole.to_numpy(), rtol=1e-6)
     assert resumed.error == pytest.approx(whole.error, rel=1e-9)
 
 

@@ -28,6 +28,7 @@ _MOST_RESULTS = 32  # that the client fetches one by one, however light
 _LIGHT = 2**23  # bytes that cost less to send than a further task does
 _LEAST_WAVE = 32  # runs in one graph
 _LATE, _GRACE = 1.5, 0.2  # a task is overdue after so many times its usual time, plus seconds
+_SOON = 1.1  # or so many times, once workers are idle
 _MOST_COPIES = 3
 _MANY = 8  # workers; fewer cannot spare one for a second copy while other runs wait
 
@@ -276,7 +277,8 @@ class _Dispatch:
             return []
         if self.queued and self.scheduler.workers < _MANY:
             return []
-        now, pace = time.monotonic(), _LATE * statistics.median(self.paces)
+        spare = self.scheduler.workers >= _MANY and not self.queued
+        now, pace = time.monotonic(), (_SOON if spare else _LATE) * statistics.median(self.paces)
 
         def late(node: _Node) -> bool:
             # A sum may have to wait for its worker to end a run.
