@@ -1,7 +1,7 @@
 """Times every feature at three sizes, beside the fastest peer and beside a floor.
 
 Fits are compared at equal error, as in `python -m benchmarks`; ">" marks a peer that was stopped
-short of ours, at about three times our time. The floor is the bare work: for a fit in memory, two
+short of ours, at ten times our time. The floor is the bare work: for a fit in memory, two
 products of the data with as many columns as the rank; otherwise such a product, a read or a copy
 for each pass that the feature needs. "growth" is the time over that at the size before, and
 "MB" is the rise in peak memory during the call.

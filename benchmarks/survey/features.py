@@ -17,6 +17,7 @@ from benchmarks import peers, race
 from benchmarks.measure import Row, best_of, product, seconds
 from benchmarks.out_of_core import running_on, write
 from benchmarks.sparse import skewed
+from benchmarks.survey.fits import patience
 from benchmarks.survey.inputs import CUBE, generate, with_gaps
 from dtensor.io import as_dask
 from dtensor.kernels.products import Array
@@ -76,7 +77,7 @@ def tensorly_fit(job: str, load: Callable[[], Array], fit: Any = None) -> Peer:
         def score(result: Any) -> float:
             return float(np.sqrt(_squares(x - setting.form(result).dense()) / norm))
 
-        goal, cap = score(model) * (1 + race.SLACK), 6 * model.report.seconds + 0.02
+        goal, cap = score(model) * (1 + race.SLACK), patience(model.report.seconds)
         found = race.fewest_sweeps(setting, partial(sweeps, x, rank), score, 0, goal, cap)
         name = "tensorly" if found["reached"] else ">tensorly"
         return name, lambda: sweeps(load(), rank, found["sweeps"], 0)

@@ -12,10 +12,9 @@ from benchmarks.measure import Row, product
 from benchmarks.survey.inputs import CUBE, generate, with_gaps
 from dtensor.kernels.products import Array
 
-PATIENCE = 3  # a peer is stopped at this many times our time
 PEERS = {
     "tucker": "tensorly:random pyttb:random pyttb:hosvd",
-    "cp": "tensorly:random tensorly:svd+search pyttb:random pygenten:random",
+    "cp": "tensorly:compressed tensorly:svd+search pyttb:random pygenten:random",
     "masked-cp": "tensorly:random tensorly:svd+search",
     "nonnegative-cp": "tensorly:random tensorly:svd",
 }
@@ -68,11 +67,12 @@ def measure(name: str, entries: float, peers: Callable[[str], bool]) -> Iterator
         for job in case.jobs.split():
             rank, names = ranks if job == "tucker" else case.rank, PEERS[job].split()
             entry = race.Entry(job, path, rank, case.method, case.wrap)
-            ours, *rows = race.contest(entry, [*filter(peers, names)], _cap, budget=1)
+            ours, *rows = race.contest(entry, [*filter(peers, names)], patience, budget=1)
             ran = [row for row in rows if "missing" not in row]
             peer = min(ran, key=lambda row: row["seconds"], default=None)
             yield f"{job.rpartition('-')[2]} {name}", ours | {"floor": floor, "peer": peer}
 
 
-def _cap(ours: float) -> float:
-    return max(PATIENCE * ours, ours + 0.02)
+def patience(ours: float) -> float:
+    """The seconds after which a peer is stopped. Its figure is then past any goal."""
+    return max(10 * ours, 0.3)
