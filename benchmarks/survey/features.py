@@ -63,14 +63,15 @@ class Data:
         return min(seconds(lambda: zarr.open_array(self.store)[...]), seconds(lazy.sum().compute))
 
 
-def tensorly_fit(job: str, load: Callable[[], Array], fit: Any = None) -> Peer:
+def tensorly_fit(job: str, load: Callable[[], Any], fit: Any = None) -> Peer:
     """TensorLy on `load()`, which is timed too, for as many sweeps as reach our error.
 
     `fit` takes the place of its plain fit for the job.
     """
 
     def peer(model: Any) -> tuple[str, Call]:
-        setting, x = peers.PEERS[job]["tensorly:random"], load()
+        setting, given = peers.PEERS[job]["tensorly:random"], load()
+        x = np.where(given[1], given[0], np.nan) if isinstance(given, tuple) else given
         sweeps, rank = fit or setting.fit, RANK if job == "cp" else [RANK] * x.ndim
         norm = _squares(x)
 
@@ -78,7 +79,7 @@ def tensorly_fit(job: str, load: Callable[[], Array], fit: Any = None) -> Peer:
             return float(np.sqrt(_squares(x - setting.form(result).dense()) / norm))
 
         goal, cap = score(model) * (1 + race.SLACK), patience(model.report.seconds)
-        found = race.fewest_sweeps(setting, partial(sweeps, x, rank), score, 0, goal, cap)
+        found = race.fewest_sweeps(setting, partial(sweeps, given, rank), score, 0, goal, cap)
         name = "tensorly" if found["reached"] else ">tensorly"
         return name, lambda: sweeps(load(), rank, found["sweeps"], 0)
 
