@@ -1,4 +1,4 @@
-"""Sizes on disk and CPU seconds at equal error, beside SPERR and SZ3."""
+"""Sizes on disk and seconds at equal error, beside SPERR and SZ3."""
 
 import argparse
 import json
@@ -28,11 +28,11 @@ _SUMMED = ("bytes", "chunks", "gaps", "encode", "decode")
 
 def ours(x: Array, kind: str, bound: float) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        path, began = Path(folder, "x.zarr"), time.process_time()
+        path, began = Path(folder, "x.zarr"), time.perf_counter()
         dt.compress(x, path, progress=False, **{kind: bound})
-        written = time.process_time()
+        written = time.perf_counter()
         back = zarr.open_array(path / "data", mode="r")[...]
-        seconds = {"encode": written - began, "decode": time.process_time() - written}
+        seconds = {"encode": written - began, "decode": time.perf_counter() - written}
         sizes = {file: file.stat().st_size for file in path.rglob("*") if file.is_file()}
     if errors(x, back)[kind] > bound or not np.array_equal(np.isnan(x), np.isnan(back)):
         raise AssertionError(f"{kind}={bound} does not hold")

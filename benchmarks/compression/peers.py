@@ -35,7 +35,7 @@ def smoothly_filled(x: Array) -> Array:
 
 
 def measure(peer: str, x: Array, filled: Array, kind: str, bound: float) -> dict[str, float]:
-    """The bytes of the peer's file and of its chunks alone, and its CPU seconds."""
+    """The bytes of the peer's file and of its chunks alone, and its seconds."""
     part = tuple(slice(n // 2 - 64, n // 2 + 64) if x.size > _TRIAL else slice(n) for n in x.shape)
     swaps = (True, False) if peer == "SPERR" else (False,)
 
@@ -79,12 +79,12 @@ def _run(
     data = np.ascontiguousarray(filled.transpose(order))
     chunks = [-(-n // -(-n // 300)) if data.size > _LARGEST else n for n in data.shape]
     with tempfile.TemporaryDirectory() as folder:
-        path, began = Path(folder, "x.h5"), time.process_time()
+        path, began = Path(folder, "x.h5"), time.perf_counter()
         with h5py.File(path, "w", libver="latest") as file:
             file.create_dataset("x", data=data, chunks=tuple(chunks), **options)
-        written = time.process_time()
+        written = time.perf_counter()
         with h5py.File(path) as file:
             data, payload = file["x"][...], file["x"].id.get_storage_size()
-        seconds = {"encode": written - began, "decode": time.process_time() - written}
+        seconds = {"encode": written - began, "decode": time.perf_counter() - written}
         sizes = {"bytes": path.stat().st_size, "chunks": payload}
     return sizes | seconds | errors(x, data.transpose(np.argsort(order)))

@@ -128,7 +128,26 @@ def core_consistency(model: Factored, x: Any, weight: Any) -> float:
     if model.rank ** (order := len(_varying(model.shape))) > _LARGEST_CORE:
         raise ValueError(f"The core would have {model.rank}^{order} entries: too many.")
     form: Any = times_rows(in_double(model.form), roots)
-    return float(judge(tensor, [form]).consistency[0])
+    modes, peak = _varying(tensor.shape), float(np.abs(form.weights).max()) or 1.0
+
+    def consistency() -> float:
+        if tensor.has_gaps:  # the model fills them, which takes its residual
+            return float(judge(tensor, [form]).consistency[0])
+        core = tensor.project(_inverses(_loaded(form, peak, modes), modes, model.rank))
+        return _consistency(core / (tensor.scale * peak), model.rank, order)
+
+    return tensor.attempt(consistency)
+
+
+def _inverses(factors: Sequence[Array], modes: Sequence[int], rank: int) -> list[Array]:
+    pairs = enumerate(factors)
+    return [np.linalg.pinv(f).T[:, :rank] if m in modes else np.ones((1, 1)) for m, f in pairs]
+
+
+def _consistency(core: Array, rank: int, order: int) -> float:
+    core = core.reshape((rank,) * order)
+    core[np.diag_indices(rank, order)] -= 1
+    return 100 * (1 - energy(core) / rank)
 
 
 def _varying(shape: Sequence[int]) -> list[int]:
@@ -162,10 +181,7 @@ def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None
     peaks = [float(np.abs(m.weights).max()) or 1.0 for m in models]
     loaded = [_loaded(m, p, modes) for m, p in zip(models, peaks)]
     ranks = [len(m.weights) if len(m.weights) ** order <= _LARGEST_CORE else 1 for m in models]
-    inverses = [
-        [np.linalg.pinv(f).T[:, :r] if m in modes else np.ones((1, 1)) for m, f in enumerate(fs)]
-        for fs, r in zip(loaded, ranks)
-    ]
+    inverses = [_inverses(factors, modes, rank) for factors, rank in zip(loaded, ranks)]
 
     def cut(box: Box) -> tuple[Any, ...]:
         parts = [[f[rows] for f, rows in zip(fs, box)] for fs in inverses]
@@ -186,9 +202,7 @@ def judge(tensor: BlockedTensor, models: Sequence[Kruskal], held: Holdout | None
             if not zeros:  # the pass projected the residual
                 own = [p.T @ f for p, f in zip(inverses[i], loaded[i])]
                 core += Kruskal(np.ones(rank), own).dense()
-            core = core.reshape((rank,) * order)
-            core[np.diag_indices(rank, order)] -= 1
-            consistency[i] = 100 * (1 - energy(core) / rank)
+            consistency[i] = _consistency(core, rank, order)
 
     total, held_total, held_count = sizes
     return Verdict(

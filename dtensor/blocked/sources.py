@@ -50,6 +50,8 @@ class Source:
         self.dtype: np.dtype = np.dtype(array.dtype)
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
+        self.extents: dict[tuple[int, int], int] = {}
+        """Of the largest part, if a mode is cut into so many. Plans ask that again and again."""
 
     @property
     def axes(self) -> Sequence[int]:

@@ -3,7 +3,6 @@
 import bisect
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -85,11 +84,10 @@ def plan_cuts(
         """Of the largest tile, since whole chunks seldom divide evenly."""
         if source.resident:
             return shape[mode] / (count or cuts[mode])
-        return largest(mode, count or cuts[mode])
-
-    @cache
-    def largest(mode: int, count: int) -> int:
-        return int(np.diff(_edges(source, mode, count)).max())
+        known, key = origin(source).extents, (mode, count or cuts[mode])
+        if key not in known:
+            known[key] = int(np.diff(_edges(source, *key)).max())
+        return known[key]
 
     def grow(mode: int, limit: int) -> bool:
         across = math.prod(extent(m) for m in range(len(shape)) if m != mode)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtensor.compression import bases, wavelet
+from dtensor.compression import bases, spare, wavelet
 from dtensor.compression.bases import LONGEST, MOST_RANK, Basis, Kind
 from dtensor.compression.spectrum import Spectrum, bits
 from dtensor.kernels.products import Array, around
@@ -37,9 +37,7 @@ def choose(x: Array, step_of: Callable[[Spectrum], float]) -> tuple[list[Basis],
     while hopeful:
         step = step_of(spectrum)
         cost, best = spectrum.cost(step), None
-        for mode in list(hopeful):
-            rest = wavelet.split(x, [m for m in joint if m != mode])
-            offer = _best_offer(rest, mode, step)
+        for offer, mode, rest in spare.each(partial(_judged, x, joint, step), hopeful):
             if offer.cost > cost * (0.97 if x.size > LARGE else 1.1):  # it is not judged again
                 hopeful.remove(mode)
             elif best is None or offer.cost < best[0].cost:
@@ -57,6 +55,11 @@ def choose(x: Array, step_of: Callable[[Spectrum], float]) -> tuple[list[Basis],
         if hopeful:
             x = bases.analyse_mode(x, basis, mode)
     return chosen, core, step_of(spectrum)
+
+
+def _judged(x: Array, joint: list[int], step: float, mode: int) -> tuple[_Offer, int, Array]:
+    rest = wavelet.split(x, [m for m in joint if m != mode])
+    return _best_offer(rest, mode, step), mode, rest
 
 
 def _best_offer(x: Array, mode: int, step: float) -> _Offer:

@@ -9,12 +9,15 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.callbacks import Callback
+from dask.system import CPU_COUNT
 
 from dtensor.blocked import serial_blas, waiting
+from dtensor.compression import spare
 from dtensor.compression.layout import Layout
 from dtensor.io.chunking import chunked
 from dtensor.kernels.products import Array, boxes
 
+_MOST_HELPERS = 2  # of one chunk, which has three modes as a rule
 Work = Callable[[Array, tuple[int, ...], float], Any]
 
 
@@ -30,7 +33,12 @@ class Pass(NamedTuple):
 
 def run(passes: Sequence[Pass], label: str, advance: Callable[[float], None]) -> list[list[Any]]:
     """Each pass's results, in C order. `advance` is told the share of all that is done."""
-    lazy = [_lazy(each, label) for each in passes]
+    client, tasks = _client(), sum(_boxes(each) for each in passes)
+    # Sending an array to the workers is not worth it, and they may not see the output.
+    local = client is None or all(isinstance(each.source, np.ndarray) for each in passes)
+    threads = dask.config.get("num_workers", None) or CPU_COUNT
+    helpers = min(max(threads // tasks - 1, 0), _MOST_HELPERS) * local
+    lazy = [_lazy(each, label, helpers) for each in passes]
     total, done = sum(array.npartitions for array in lazy), 0
 
     def finished() -> None:
@@ -38,10 +46,8 @@ def run(passes: Sequence[Pass], label: str, advance: Callable[[float], None]) ->
         done += 1
         advance(done / total)
 
-    names, client = {array.name for array in lazy}, _client()
-    # Sending an array to the workers is not worth it, and they may not see the output.
-    local = all(isinstance(each.source, np.ndarray) for each in passes)
-    if client is None or local:
+    names = {array.name for array in lazy}
+    if local:
 
         def count(key: Any, *_: Any) -> None:
             if isinstance(key, tuple) and key[0] in names:
@@ -71,7 +77,11 @@ def _client() -> Any:
     return owner if hasattr(owner, "scheduler_info") else None
 
 
-def _lazy(each: Pass, label: str) -> Any:
+def _boxes(each: Pass) -> int:
+    return math.prod(-(-n // side) for n, side in zip(each.source.shape, each.layout.box))
+
+
+def _lazy(each: Pass, label: str, helpers: int) -> Any:
     (chunk, box), x = each.layout, each.source
     x = x.rechunk(box, method="tasks") if hasattr(x, "__dask_graph__") else chunked(x, box)
     per_box = tuple(tuple(-(-n // c) for n in sizes) for sizes, c in zip(x.chunks, chunk))
@@ -87,11 +97,18 @@ def _lazy(each: Pass, label: str) -> Any:
         work=each.work,
         layout=each.layout,
         declared=x.dtype,
+        helpers=helpers,
     )
 
 
 def _on_box(
-    values: Any, numbers: Array, work: Work, layout: Layout, declared: Any, block_id: Any = None
+    values: Any,
+    numbers: Array,
+    work: Work,
+    layout: Layout,
+    declared: Any,
+    helpers: int,
+    block_id: Any = None,
 ) -> Array:
     if not np.can_cast(values.dtype, declared):
         raise TypeError(
@@ -104,7 +121,8 @@ def _on_box(
         values = values.astype(declared).filled(np.nan)
     values, results = np.asarray(values, declared), np.empty(numbers.shape, object)
     first = [n * (b // c) for n, b, c in zip(block_id, layout.box, layout.chunk)]
-    for at, part in zip(np.ndindex(numbers.shape), boxes(values.shape, layout.chunk)):
-        index = tuple(a + b for a, b in zip(first, at))
-        results[at] = work(values[part], index, float(numbers[at]))
+    with spare.helping(helpers):
+        for at, part in zip(np.ndindex(numbers.shape), boxes(values.shape, layout.chunk)):
+            index = tuple(a + b for a, b in zip(first, at))
+            results[at] = work(values[part], index, float(numbers[at]))
     return results

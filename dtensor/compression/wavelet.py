@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dtensor.compression import spare
 from dtensor.kernels.compiled import jit
 from dtensor.kernels.products import Array, around
 
@@ -50,9 +51,9 @@ def merge(x: Array, modes: Sequence[int]) -> Array:
         return x
     x = np.ascontiguousarray(x)
     x[corner] = merge(x[corner], modes)
-    spare = np.empty_like(x)
+    other = np.empty_like(x)
     for mode in modes:
-        x, spare = _filtered(x, spare, mode, True), x
+        x, other = _filtered(x, other, mode, True), x
     return x
 
 
@@ -70,16 +71,22 @@ def _filtered(x: Array, out: Array, mode: int, merging: bool) -> Array:
     taps = (_MERGE if merging else _SPLIT).astype(x.dtype)
     if width == 1:
         each = np.ascontiguousarray(taps[places % 2].T)
-        _along_rows(x.reshape(-1, size), out.reshape(-1, size), each, sources, merging)
+        a, b = x.reshape(-1, size), out.reshape(-1, size)
+        parts = spare.halves(len(a), x.size)
+        spare.each(lambda s: _along_rows(a[s], b[s], each, sources, merging), parts)
     else:
-        _across_rows(around(x, mode), around(out, mode), taps, sources, targets)
+        a, b = around(x, mode), around(out, mode)
+        parts = spare.halves(size, x.size)
+        spare.each(lambda s: _across_rows(a, b, taps, sources, targets, s.start, s.stop), parts)
     return out
 
 
 @jit
-def _across_rows(x: Array, out: Array, taps: Array, sources: Array, targets: Array) -> None:
+def _across_rows(
+    x: Array, out: Array, taps: Array, sources: Array, targets: Array, start: int, stop: int
+) -> None:
     for b in range(len(x)):
-        for p in range(len(targets)):
+        for p in range(start, stop):
             odd, target = p & 1, np.uint64(targets[p])
             t0, t1, t2, t3, t4 = (
                 taps[odd, 0],

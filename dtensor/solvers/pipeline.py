@@ -191,7 +191,12 @@ class Pipeline(Solver):
         copy = copy or self.rough_copy(target.tensor)
         first = [*([given] if given else []), *(self.first(copy) if copy else [])][: self.starts]
         plain = first and not self.starts
-        if plain and copy and copy.target is target and copy.is_clear(10):
+        if (
+            plain
+            and copy
+            and copy.target is target
+            and (copy.is_clear(10) or target.tensor.ndim == 2)
+        ):
             walks = self.descend(target, first[:1], tuning)
             excess = walks[0].distance[0] - copy.tucker.error**2 * self.tensor.energy
             if excess < copies.CLEAR * copy.margins()[0] * target.weight:

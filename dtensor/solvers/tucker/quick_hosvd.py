@@ -70,8 +70,9 @@ def _share_kept(
     for count in sorted({_GLANCE, max(4 * length, _GLANCE)}):
         fibres = tensor.fibres(mode, count, rng, apart=True).astype(np.float64)
         energies = np.linalg.eigvalsh(fibres.T @ fibres if length > count else fibres @ fibres.T)
-        rank = _rank(energies, max_error**2 * energies.sum() / 3)
-        if 8 * rank < count or 256 * length**2 > tensor.size:  # more would not pay
+        allowed = max_error**2 * energies.sum()
+        rank = min(_rank(energies, allowed / 3), _width(energies, allowed))
+        if 4 * rank < count or 256 * length**2 > tensor.size:  # more would not pay
             break
     return rank / length / (1 - rank / (count + 1))
 
@@ -81,13 +82,16 @@ def _rank(ascending: Array, allowed: float) -> int:
 
 
 def _basis(gram: Array, allowed: float) -> Array:
+    energies, vectors = np.linalg.eigh(gram.astype(np.float64))
+    return np.ascontiguousarray(vectors[:, : -_width(energies, allowed) - 1 : -1])
+
+
+def _width(energies: Array, allowed: float) -> int:
     """More directions than the mode will keep, but not those of a flat tail.
 
     That is noise, and the same noise in each mode, so the first mode may drop it for all.
     """
-    energies, vectors = np.linalg.eigh(gram.astype(np.float64))
     least = _rank(energies, allowed)
     beyond = energies[max(-least - 4, -len(energies))]
     flat = beyond < min(energies[-least] / 4, 3 * np.median(energies))
-    width = min(_rank(energies, _FINE * allowed) + 1, (1 if flat else 4) * least + 8)
-    return np.ascontiguousarray(vectors[:, : -width - 1 : -1])
+    return min(_rank(energies, _FINE * allowed) + 1, (1 if flat else 4) * least + 8)
