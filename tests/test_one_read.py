@@ -115,3 +115,21 @@ def test_real_data_is_read_twice(chunks):
     model = dt.tucker(source.dask, 10, memory="26MB")
     assert source.passes <= 2.2
     assert true_error(x, model) < 1.0005 * 0.074711  # TensorLy's, at a tight tolerance
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_local_components_are_found_whatever_the_sample_holds(seed):
+    """Each lies in a fifth of every mode. The shapes call for each kind of later pass."""
+    rng = np.random.default_rng(seed)
+    shape, chunks = [
+        ((150, 6000), (16, 64)),
+        ((37, 32, 840), (37, 2, 120)),
+        ((260, 9, 115, 6), (37, 2, 32, 3)),
+        ((2400, 6, 80), (64, 1, 12)),
+    ][seed % 4]
+    near = [abs(np.linspace(0, 1, n)[:, None] - rng.random(3)) < 0.1 + 0.5 / n for n in shape]
+    x = dt.CPModel(np.ones(3), [rng.normal(size=each.shape) * each for each in near]).to_numpy()
+    x += 0.1 * x.std() * rng.normal(size=shape)
+    rank = 2 + seed % 3 % 2
+    model = dt.tucker(Counted(x, chunks).dask, rank, memory=x.nbytes // (1 + seed % 2))
+    assert model.error < 1.002 * dt.tucker(x, rank, method="hooi").error

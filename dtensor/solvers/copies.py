@@ -21,7 +21,7 @@ from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Run, State, assess, iterate
 from dtensor.solvers.target import Target, coordinates, expanded, masked_energy, per_weight
 from dtensor.solvers.tucker.one_pass import OnePass
-from dtensor.solvers.tucker.subspace import SubspaceIteration
+from dtensor.solvers.tucker.stored import StoredIteration
 from dtensor.solvers.tucker.truncation import (
     Ranks,
     best_rotations,
@@ -78,7 +78,7 @@ def compress(
         wider = [
             w and r and (w if w == n else w - 2) for w, r, n in zip(widths, ranks, tensor.shape)
         ]
-        solver = SubspaceIteration(tensor, wider, seed, spare=2, restart=False)
+        solver = StoredIteration(tensor, wider, seed, spare=2, restart=False)
     state = iterate(solver, solver.tol, PASSES if tensor.ndim > 2 else solver.max_sweeps, run)
     change = 0.0 if run.stop_reason == "converged" else math.inf
     copy = first_copy(tensor, replace(state, change=change))
@@ -89,9 +89,9 @@ def compress(
     return Copy(copy.target, replace(copy.tucker, form=model, error=error))
 
 
-def compression(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> SubspaceIteration:
+def compression(tensor: BlockedTensor, ranks: Ranks, widths: Ranks, seed: int) -> StoredIteration:
     spare = max((w or 0) - (r or 0) for w, r in zip(widths, ranks))
-    return SubspaceIteration(tensor, ranks, seed, spare=spare, restart=False)
+    return StoredIteration(tensor, ranks, seed, spare=spare, restart=False)
 
 
 def first_copy(tensor: BlockedTensor, state: State) -> Copy:

@@ -13,6 +13,7 @@ from dtensor.solvers.tucker.gappy_bounded import GappyBounded
 from dtensor.solvers.tucker.hooi import Hooi
 from dtensor.solvers.tucker.hosvd import Hosvd
 from dtensor.solvers.tucker.one_pass import OnePass
+from dtensor.solvers.tucker.stored import StoredIteration
 from dtensor.solvers.tucker.subspace import SubspaceIteration
 from dtensor.solvers.tucker.truncation import compressed
 
@@ -26,7 +27,7 @@ def default(tensor: BlockedTensor, problem: TuckerProblem) -> Solver:
         return GappyBounded(tensor, problem)
     if gappy or problem.nonnegative:
         return DefaultTucker(tensor, problem)
-    iteration = SubspaceIteration(tensor, ranks, seed, init)
+    iteration = StoredIteration(tensor, ranks, seed, init)
     if max_error is None and init is None and not (tensor.meter.allows(2) or iteration.first_read):
         decide("Fewer than two passes are allowed, so the model comes from one-pass sketches.")
         solver = one_pass(tensor, problem)

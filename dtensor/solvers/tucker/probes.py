@@ -14,6 +14,7 @@ from dtensor.blocked import BlockedTensor
 from dtensor.kernels.forms import Tucker
 from dtensor.kernels.products import Array, unfold
 from dtensor.kernels.subspaces import leading, widen
+from dtensor.solvers import costs
 from dtensor.solvers.driver import relative_gain
 from dtensor.solvers.tucker.truncation import Ranks, compressed, rotate
 
@@ -75,5 +76,7 @@ def left_to_gain(
         # What a basis lacks is seen only by chance, and so looks this much weaker.
         event *= length / (width - np.count_nonzero(distinct)) if sampled else 1 + next_angle
     event, weakest = min(event, error**2 * tensor.energy), min(map(min, strengths.values()))
-    event *= 2 * event > weakest if sampled else event > max(weakest, 2 * spare)
+    # So few columns can show a thirtieth of their due. Noise shows more than any event below it.
+    margin = 30 if spare > 2 * costs.noise(tensor, error**2 * tensor.energy) else 2
+    event *= margin * event > weakest if sampled else event > max(weakest, 2 * spare)
     return Left(relative_gain(tensor, gain, error), relative_gain(tensor, event, error), turn)

@@ -8,7 +8,7 @@ view. Or each pass gathers every mode's own small view, and all modes are update
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,6 @@ from dtensor.solvers.decisions import decide
 from dtensor.solvers.driver import Solver, State, assess, relative_fall, relative_gain
 from dtensor.solvers.outline import Outline, blank, blanks, held, projection
 from dtensor.solvers.target import Target
-from dtensor.solvers.tucker import one_read, probes
 from dtensor.solvers.tucker.first_pass import sampled_bases, with_residual_directions
 from dtensor.solvers.tucker.long_mode import row_basis, update_long
 from dtensor.solvers.tucker.schedule import (
@@ -48,9 +47,6 @@ from dtensor.solvers.tucker.updates import PROBES, refine
 
 _CLEAR = 0.1  # an `ambiguity` below which one update settles a mode, and no other optimum is near
 _SLOWEST = 0.8  # rate of convergence that is believed; a ratio of two gains is a rough guess
-_KNOCK_ON = 2  # times what updating one mode gains, once the others have followed
-_TURNED = 5e-3  # the squared angle that a direction may have left to turn, at the usual `tol`
-_BROAD = (2, 1.5, 1.25, 1)
 _TRADED = 0.2  # of the weakest direction, which is the most that another optimum tends to gain
 
 
@@ -62,8 +58,6 @@ class SubspaceIteration(Solver):
     max_sweeps = 200
     projects = True
     fixed_ranks = True
-    may_end = True
-    """Whether the fit needs no pass beyond this solver's."""
 
     def __init__(
         self,
@@ -97,23 +91,6 @@ class SubspaceIteration(Solver):
                 break
         return widths
 
-    def broad(self, ranks: Ranks, multiples: Sequence[float]) -> list[int | None]:
-        """The first multiple of the ranks that fits, with room for probes.
-
-        If stored data has no gap at the ranks, many more columns cost less than another pass.
-        """
-        usual = self.widths(ranks)
-        for times in multiples if self.oversampling is None else multiples[-1:]:
-            widths = [
-                r and w and min(max(math.ceil(times * r), w) + probes.COUNT, n)
-                for r, w, n in zip(ranks, usual, self.tensor.shape)
-            ]
-            fits = self.tensor.budget.holds(self._held(widths))
-            as_good = self.schedule(widths) != Schedule() or self.schedule(usual) == Schedule()
-            if fits and as_good and not core_is_heavy(self.tensor, widths):
-                return widths
-        return usual
-
     def schedule(self, widths: Ranks) -> Schedule:
         options = self.costs(tuple(widths))
         return min(options, key=options.__getitem__)
@@ -122,15 +99,7 @@ class SubspaceIteration(Solver):
         return held(self.tensor.shape, widths, 8, 8)
 
     def outline(self) -> Outline:
-        widths = self.widths(self.ranks)
-        later = self._later_outline(widths)
-        if not (plan := self.first_read):
-            return later
-        asked = [projection(only(blanks(self.tensor.shape, widths), plan.modes)), *later.questions]
-        return Outline(asked, max(later.held, self._held(widths)), 1 + plan.reads, 1, 2)
-
-    def _later_outline(self, widths: Ranks) -> Outline:
-        tensor, modes = self.tensor, compressed(self.ranks)
+        tensor, widths, modes = self.tensor, self.widths(self.ranks), compressed(self.ranks)
         factors, core = blanks(tensor.shape, widths), core_shape(widths, tensor.shape)
         along, sets = self.schedule(widths)
         if along is not None:
@@ -148,8 +117,6 @@ class SubspaceIteration(Solver):
         state = state and strays.refilled(self.tensor, state)
         with self.tensor.expecting_strays():
             new = self._pass(state, self.rng(number))
-        if state and state.carry.get("broad"):
-            new = replace(new, carry={**new.carry, "broad": True})
         if self.fixed_ranks:
             new = self._judged(state, new)
             ends = number == 2 or (new.change or 0) < self.tol
@@ -162,10 +129,8 @@ class SubspaceIteration(Solver):
         Each pass gains a steady part of what the last did, and less if the ranks are unambiguous.
         """
         doubt = max(ambiguity(new.carry["wide"].core, self.ranks), new.carry.get("ambiguity", 0))
-        probed = new.carry.get("left", math.inf)
-        if old is None or ("contracted" in old.carry and "guess" in new.carry):
-            # No pass has yet shown a fall: one that updates all modes at once does in the next.
-            return replace(new, change=probed, carry={**new.carry, "ambiguity": doubt})
+        if old is None:
+            return replace(new, change=math.inf, carry={**new.carry, "ambiguity": doubt})
         fall, before = max(relative_fall(old.error, new.error), 0), old.carry.get("fall", math.inf)
         left = fall / (1 - min(fall / (before or 1), _SLOWEST))
         if before < SubspaceIteration.tol:  # near the end, one view may gain while the other cannot
@@ -175,8 +140,6 @@ class SubspaceIteration(Solver):
         left *= max(doubt, old.carry.get("ambiguity", 1)) ** (2 if whole else 1)
         if new.form is old.form:  # a rejected update shows nothing
             left = before
-        # Noise can look like an event too, so that prolongs a fit only once.
-        left = max(min(left, probed), new.carry.get("event", 0) * ("fall" not in old.carry))
         return replace(new, change=left, carry={**new.carry, "ambiguity": doubt, "fall": fall})
 
     def _is_contested(self, state: State) -> bool:
@@ -206,19 +169,15 @@ class SubspaceIteration(Solver):
         tensor = self.tensor
         ranks = old.carry.get("ranks", self.ranks) if old else self.ranks
         widths = self.widths(ranks)
-        if old and "left" in old.carry:
-            widths = self.broad(ranks, _BROAD if old.carry.get("broad") else [1])
         if old is None:
             known = [f if f is None else orthonormal(f) for f in self.init or [None] * tensor.ndim]
         else:
             known = old.carry["bases"]
         along, sets = chosen = self.schedule(widths)
-        if old and self._is_contested(old) and not old.carry.get("broad"):
+        if old and self._is_contested(old):
             wider = self.widths(ranks, contested=True)
             if self.schedule(wider) == chosen and not core_is_heavy(tensor, wider):
                 widths = wider
-        if old is None and (plan := self.first_read):
-            return self._from_sample(plan, ranks, widths, rng)
         decide(f"Each pass {chosen}. Of the ways that fit in memory, that costs the least.")
         if along is not None:
             return self._along(along, known, ranks, widths, old, rng)
@@ -250,51 +209,6 @@ class SubspaceIteration(Solver):
         share = relative_gain(self.tensor, 1.0, error)
         return 0.15 * (self.tol or 1e-15) / share if share else 0.0
 
-    @cached_property
-    def first_read(self) -> one_read.Plan | None:
-        if self.init is not None or not self.fixed_ranks:
-            return None
-        return one_read.plan(self.tensor, self.ranks, self.widths(self.ranks))
-
-    def _from_sample(
-        self, plan: one_read.Plan, ranks: Ranks, widths: Ranks, rng: np.random.Generator
-    ) -> State:
-        tensor, contracted, sample = self.tensor, plan.modes, one_read.Sample(self.tensor, rng)
-        with tensor.meter.last(True):
-            sample.add(plan, widths)
-            sampled = {mode: sample.basis(mode, widths[mode] or 0) for mode in contracted}
-            if not (clear := sample.is_clear(sampled, ranks)):
-                widths = self.broad(ranks, _BROAD)
-                sets = self.schedule(widths).sets or ()
-                contracted = next((s for s in sets if set(s) <= set(contracted)), contracted)
-                if view_bytes(tensor, widths, contracted) > tensor.budget.room:
-                    widths = self.widths(ranks)
-                sample.add_rest(contracted, widths)
-                sampled = {mode: sample.basis(mode, widths[mode] or 0) for mode in contracted}
-        decide(f"The first pass contracts modes {list(contracted)} with bases from a sample.")
-        bases = self.padded([*map(sampled.get, range(tensor.ndim))], widths, rng)
-        with tensor.meter.last(clear and self.may_end):
-            view, probed = self._probed(bases, ranks, contracted, rng)
-        order = [mode for mode in compressed(ranks) if mode not in contracted]
-        wide = probes.spare_in_order(self._on_view(view, bases, ranks, order, None, rng)[0], ranks)
-        state = self.conclude(wide, ranks, {"contracted": contracted, "broad": not clear})
-        gain, event, turn = probes.left_to_gain(tensor, wide, ranks, probed, state.error, True)
-        if (left := max(gain + event, turn / _TURNED * SubspaceIteration.tol)) < self.tol:
-            decide("Probes show that a second pass would gain nothing.")
-            bases = list(wide.factors)
-        else:
-            bases = with_residual_directions(wide.factors, ranks, view, contracted, rng)
-        return replace(state, carry={**state.carry, "bases": bases, "left": left})
-
-    def _probed(
-        self, bases: list[Any], ranks: Ranks, contracted: Modes, rng: np.random.Generator
-    ) -> tuple[Array, dict[int, Array]]:
-        """The view, and the probes that have taken the last places in `bases`, beyond `ranks`."""
-        probed = {}
-        for mode in contracted:
-            bases[mode], probed[mode] = probes.with_probes(bases[mode], ranks[mode] or 0, rng)
-        return self.tensor.project(only(bases, contracted)), probed
-
     def _first_view(
         self, known: Factors, ranks: Ranks, sets: Sequence[Modes], rng: np.random.Generator
     ) -> State:
@@ -320,22 +234,25 @@ class SubspaceIteration(Solver):
         old: State,
         rng: np.random.Generator,
     ) -> State:
+        contracted = self._next_modes(sets, old)
+        order = self._order(contracted, old)
+        view = self.tensor.project(only(bases, contracted))
+        wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
+        return self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
+
+    def _next_modes(self, sets: Sequence[Modes], old: State) -> Modes:
         stale = old.carry.get("contracted", ())
-        contracted = min(sets, key=lambda modes: len(set(modes) & set(stale)))
-        if old.carry.get("ambiguity", 1) < _CLEAR and "fall" not in old.carry:
+        rest = tuple(mode for mode in compressed(self.ranks) if mode not in stale)
+        fits = view_bytes(self.tensor, self.widths(self.ranks), rest) <= self.tensor.budget.room
+        if rest and fits and old.carry.get("ambiguity", 1) < _CLEAR and "fall" not in old.carry:
             decide("The ranks are clear, so the second pass keeps only what the first contracted.")
-            contracted = tuple(mode for mode in compressed(ranks) if mode not in stale)
-        order = sorted(set(compressed(ranks)) - set(contracted), key=lambda m: m not in stale)
-        if "left" not in old.carry:
-            view = self.tensor.project(only(bases, contracted))
-            wide, ranks = self._on_view(view, bases, ranks, order, old, rng)
-            return self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
-        view, probed = self._probed(bases, [r and r + PROBES for r in ranks], contracted, rng)
-        wide = probes.spare_in_order(self._on_view(view, bases, ranks, order, old, rng)[0], ranks)
-        state = self.conclude(wide, ranks, {"bases": wide.factors, "contracted": contracted})
-        gain, event, _ = probes.left_to_gain(self.tensor, wide, ranks, probed, state.error, False)
-        found = {"left": _KNOCK_ON * gain + event, "event": event}
-        return replace(state, carry={**state.carry, **found})
+            return rest
+        return min(sets, key=lambda modes: len(set(modes) & set(stale)))
+
+    def _order(self, contracted: Modes, old: State | None) -> list[int]:
+        """Of the modes to update: first those that the last pass could not."""
+        stale = old.carry.get("contracted", ()) if old else ()
+        return sorted(set(compressed(self.ranks)) - set(contracted), key=lambda m: m not in stale)
 
     def _along(
         self,
@@ -392,16 +309,13 @@ class SubspaceIteration(Solver):
         carry = old.carry if old else {}
         tol = self._negligible(old.error) if old else math.inf
         cold = old is None and self.init is None
-        guess = carry.get("guess")
-        if "left" in carry and "contracted" in carry:  # the bases are those of the last model
-            guess = Tucker(corner(carry["wide"], ranks).core, [None] * len(ranks))
-        wide, bases, guess, gain = update_all(self.tensor, bases, ranks, guess, tol, cold, rng)
-        new = self.conclude(wide, ranks, {"bases": bases, "guess": guess, "ambiguity": float(cold)})
-        if "left" in carry:
-            left = _KNOCK_ON * relative_gain(self.tensor, gain, new.error)
-            new = replace(new, carry={**new.carry, "left": left})
+        wide, bases, guess, gain = update_all(
+            self.tensor, bases, ranks, carry.get("guess"), tol, cold, rng
+        )
+        new = self.conclude(
+            wide, ranks, {"bases": bases, "guess": guess, "ambiguity": float(cold), "outside": gain}
+        )
         # Updating all modes at once need not descend.
         if old and new.error > old.error and new.form.core.shape == old.form.core.shape:
-            kept = {key: carry[key] for key in ("wide", "left") if key in carry}
-            return replace(old, change=None, carry={**new.carry, **kept})
+            return replace(old, change=None, carry={**new.carry, "wide": carry.get("wide")})
         return new
