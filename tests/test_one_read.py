@@ -133,3 +133,9 @@ def test_local_components_are_found_whatever_the_sample_holds(seed):
     rank = 2 + seed % 3 % 2
     model = dt.tucker(Counted(x, chunks).dask, rank, memory=x.nbytes // (1 + seed % 2))
     assert model.error < 1.002 * dt.tucker(x, rank, method="hooi").error
+
+
+def test_noise_that_repeats_is_no_event():
+    block = dt.synthetic.tucker((32, 40, 36), 5, noise=0.1)[0].compute()
+    x = Counted(np.tile(block, (6, 5, 5)), block.shape).dask
+    assert dt.tucker(x, 5, memory=MEMORY).report.passes <= 1.2

@@ -75,8 +75,9 @@ def left_to_gain(
         turn = max(turn, np.max(angles, where=distinct, initial=0))
         # What a basis lacks is seen only by chance, and so looks this much weaker.
         event *= length / (width - np.count_nonzero(distinct)) if sampled else 1 + next_angle
-    event, weakest = min(event, error**2 * tensor.energy), min(map(min, strengths.values()))
+    distance, weakest = error**2 * tensor.energy, min(map(min, strengths.values()))
     # So few columns can show a thirtieth of their due. Noise shows more than any event below it.
-    margin = 30 if spare > 2 * costs.noise(tensor, error**2 * tensor.energy) else 2
-    event *= margin * event > weakest if sampled else event > max(weakest, 2 * spare)
+    margin = 1 if not sampled else 30 if spare > 2 * costs.noise(tensor, distance) else 2
+    enters = min(margin * event, 1.2 * distance) > (weakest if sampled else max(weakest, 2 * spare))
+    event = min(event, distance) * enters
     return Left(relative_gain(tensor, gain, error), relative_gain(tensor, event, error), turn)
