@@ -3,6 +3,7 @@
 cp       seconds per ALS sweep at rank 16, from the same start, for each of GenTen's MTTKRP methods
 tucker   our default fit at rank 16, and the fewest sweeps in which pyttb reaches its error
 memory   the default fits of 50 million nonzeros: peak resident memory, the input included
+poisson  the same for Poisson CP at rank 10
 first    a small fit in a fresh process, with Numba's cache empty and then filled
 
 Inputs are converted to each library's format before the clock starts.
@@ -120,8 +121,9 @@ def pyttb_tucker(path: str, goal: float, cap: float) -> Row:
     return row | {"peak_mb": peak_mb()}
 
 
-def default_fit(path: str, kind: str, rank: int) -> Row:
-    model, seconds = timed(partial(getattr(dt, kind), _load(path), rank, progress=False))
+def default_fit(path: str, kind: str, rank: int, loss: str = "squared") -> Row:
+    fit = partial(getattr(dt, kind), _load(path), rank, loss=loss, progress=False)
+    model, seconds = timed(fit)
     report = model.report
     return {
         "seconds": seconds,
@@ -175,6 +177,8 @@ def run(job: str, path: str, cap: float) -> None:
     elif job == "memory":
         for kind, rank in (("cp", RANK), ("tucker", RANK // 2), ("tucker", RANK)):
             _show(f"{kind}, rank {rank}", isolated(default_fit, path, kind, rank))
+    elif job == "poisson":
+        _show("cp, rank 10", isolated(default_fit, path, "cp", 10, "poisson"))
     else:
         with patch.dict(os.environ, NUMBA_CACHE_DIR=str(Path(path).parent)):
             for cache in ("empty", "filled"):
@@ -188,13 +192,18 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("job", choices=["cp", "tucker", "memory", "first"])
+    parser.add_argument("job", choices=["cp", "tucker", "memory", "poisson", "first"])
     parser.add_argument("--shape", type=int, nargs="+", help="default: one that suits the job")
-    parser.add_argument("--nonzeros", type=float, help="default: 3e6, but 5e7 for memory")
+    parser.add_argument(
+        "--nonzeros", type=float, help="default: 3e6, but 5e7 for memory and poisson"
+    )
     parser.add_argument("--cap", type=float, default=30, help="seconds for pyttb (30)")
     args = parser.parse_args(argv)
-    count = args.nonzeros or {"memory": 5e7, "first": 1e4}.get(args.job, 3e6)
-    x = skewed(args.shape or SHAPES.get(args.job, (500, 400, 300)), math.ceil(count))
+    count = args.nonzeros or {"memory": 5e7, "poisson": 5e7, "first": 1e4}.get(args.job, 3e6)
+    x = skewed(
+        args.shape or SHAPES.get(args.job.replace("poisson", "memory"), (500, 400, 300)),
+        math.ceil(count),
+    )
     print(f"{'x'.join(map(str, x.shape))}, {x.nnz:,} nonzeros, {x.nbytes / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "x.npz"))

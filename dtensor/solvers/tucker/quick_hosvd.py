@@ -94,4 +94,4 @@ def _width(energies: Array, allowed: float) -> int:
     least = _rank(energies, allowed)
     beyond = energies[max(-least - 4, -len(energies))]
     flat = beyond < min(energies[-least] / 4, 3 * np.median(energies))
-    return min(_rank(energies, _FINE * allowed) + 1, (1 if flat else 4) * least + 8)
+    return min(_rank(energies, _FINE * allowed) + 1, (1 if flat else 3) * least + 8)
