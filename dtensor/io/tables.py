@@ -14,6 +14,7 @@ _SEPARATORS = ",;\t|"
 _NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a")
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _ISO_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[ T][0-9:.]+)?"
+_DATE_FORMS = "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"
 _OTHER_DATE = r"[0-9]{1,4}[./ -]+(?:[0-9]{1,2}|[A-Za-z]{3,9})[./ -]+[0-9]{1,4}\b.*"
 
 
@@ -23,7 +24,7 @@ def read_table(
     """These columns as a DataFrame. A CSV file's index holds its line numbers.
 
     Labels stay as they are written, so "NA" and "007" survive. Only a column that is all plain
-    numbers or all ISO dates is converted, so that it sorts properly.
+    numbers or all dates is converted, so that it sorts properly.
     """
     pd, file = require("pandas", "sparse"), Path(path).expanduser()
     with file.open("rb") as stream:
@@ -121,15 +122,25 @@ def _labels(pd: Any, file: Path, column: Any, decimal: str | None) -> Any:
     elif text.str.fullmatch(_ISO_DATE).all():
         meant = pd.to_datetime(text, format="ISO8601", errors="coerce")
         _refuse(file, column, meant.isna().to_numpy()[codes], "It is no date")
-    else:
+    elif (meant := _dates(pd, text)) is None:
         _warn_of_doubts(column.name, text)
         return column
     return _distinct(file, column, codes, meant)
 
 
+def _dates(pd: Any, labels: Any) -> Any:
+    """If all are dates in one form, and no other form reads them differently."""
+    if not labels.str.fullmatch(r"[0-9A-Za-z]{1,9}([./ ,-]+[0-9A-Za-z]{1,9}){2}").all():
+        return None
+    spaced = labels.str.replace(r"[./ ,-]+", " ", regex=True)
+    readings = (pd.to_datetime(spaced, format=form, errors="coerce") for form in _DATE_FORMS)
+    whole = [dates for dates in readings if dates.notna().all()]
+    return whole[0] if whole and all(whole[0].equals(dates) for dates in whole) else None
+
+
 def _warn_of_doubts(name: str, labels: Any) -> None:
     if labels.str.fullmatch(_OTHER_DATE).any():
-        advice = "For dates in order, write them all as 2024-01-31."
+        advice = "As dates they are ambiguous or mixed; write them all as 2024-01-31."
         warnings.warn(f"The labels of {name!r} are sorted as text. {advice}", stacklevel=2)
     plain = labels.str.normalize("NFKC").str.casefold().str.replace(r"[\s\x00]|\.$", "", regex=True)
     if (again := plain.duplicated()).any():
