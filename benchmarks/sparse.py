@@ -3,7 +3,7 @@
 cp       seconds per ALS sweep at rank 16, from the same start, for each of GenTen's MTTKRP methods
 tucker   our default fit at rank 16, and the fewest sweeps in which pyttb reaches its error
 memory   the default fits of 50 million nonzeros: peak resident memory, the input included
-poisson  the same for Poisson CP at rank 10
+poisson  the same for four sweeps of Poisson CP at rank 10, by when its memory has peaked
 first    a small fit in a fresh process, with Numba's cache empty and then filled
 
 Inputs are converted to each library's format before the clock starts.
@@ -121,8 +121,8 @@ def pyttb_tucker(path: str, goal: float, cap: float) -> Row:
     return row | {"peak_mb": peak_mb()}
 
 
-def default_fit(path: str, kind: str, rank: int, loss: str = "squared") -> Row:
-    fit = partial(getattr(dt, kind), _load(path), rank, loss=loss, progress=False)
+def default_fit(path: str, kind: str, rank: int, options: Row | None = None) -> Row:
+    fit = partial(getattr(dt, kind), _load(path), rank, progress=False, **options or {})
     model, seconds = timed(fit)
     report = model.report
     return {
@@ -178,7 +178,10 @@ def run(job: str, path: str, cap: float) -> None:
         for kind, rank in (("cp", RANK), ("tucker", RANK // 2), ("tucker", RANK)):
             _show(f"{kind}, rank {rank}", isolated(default_fit, path, kind, rank))
     elif job == "poisson":
-        _show("cp, rank 10", isolated(default_fit, path, "cp", 10, "poisson"))
+        _show(
+            "cp, rank 10",
+            isolated(default_fit, path, "cp", 10, {"loss": "poisson", "max_sweeps": 4}),
+        )
     else:
         with patch.dict(os.environ, NUMBA_CACHE_DIR=str(Path(path).parent)):
             for cache in ("empty", "filled"):

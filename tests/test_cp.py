@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from oracles import Counted, congruence, true_error
 
 import dtensor as dt
-from dtensor.solvers.cp.gappy_newton import Curvature
+from dtensor.solvers.cp.gappy_newton import Curvature, MapCurvature
 from dtensor.solvers.cp.gauss_newton import damped_step
 
 
@@ -45,14 +45,22 @@ def jacobian_of(factors):
     return np.array(columns).T
 
 
-@pytest.mark.parametrize("shape", [(5, 7), (6, 9, 4), (4, 3, 5, 3)])
-@pytest.mark.parametrize("fixed", [False, True])
-def test_curvature_with_weights_matches_its_definition(shape, fixed):
+@pytest.mark.parametrize(
+    ("kind", "shape", "fixed"),
+    [
+        *((Curvature, shape, f) for shape in [(5, 7), (6, 9, 4), (4, 3, 5, 3)] for f in (0, None)),
+        *((MapCurvature, (6, 9, 4), mode) for mode in range(3)),
+    ],
+)
+def test_curvature_with_weights_matches_its_definition(kind, shape, fixed):
     rng = np.random.default_rng(0)
     factors, change = [rng.normal(size=(n, 2)) for n in shape], rng.normal(size=(sum(shape), 2))
-    weights, jacobian = rng.random((1 if fixed else shape[0], *shape[1:])), jacobian_of(factors)
+    weights, jacobian = (
+        rng.random([1 if m == fixed else n for m, n in enumerate(shape)]),
+        jacobian_of(factors),
+    )
     expected = jacobian.T @ (np.broadcast_to(weights, shape).ravel() * (jacobian @ change.ravel()))
-    assert_allclose(Curvature(factors, weights)(change).ravel(), expected, atol=1e-10)
+    assert_allclose(kind(factors, weights)(change).ravel(), expected, atol=1e-10)
 
 
 def test_gauss_newton_step_solves_the_damped_normal_equations():

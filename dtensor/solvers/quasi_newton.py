@@ -131,15 +131,15 @@ class QuasiNewton:
         bound = [np.full(p.shape, self._is_bound(form, m)) for m, p in self._parts(form)]
         held = np.concatenate(bound, axis=None) & (slope > 0) & (here * point.diagonal <= slope)
         free = ~held & (here != 0)
-        pairs = [(s * free, y * free) for s, y in pairs]
-        pairs = [(s, y, 1 / inner) for s, y in pairs if (inner := s @ y) > 1e-300]
+        # Each is masked as it is used, since copies of all would double a large fit's memory.
+        pairs = [(s, y, 1 / inner) for s, y in pairs if (inner := (s * free) @ y) > 1e-300]
         left, shares = slope.copy(), []
         for s, y, inverse in reversed(pairs):
-            shares.append(inverse * (s @ left))
-            left -= shares[-1] * y
+            shares.append(inverse * ((s * free) @ left))
+            left -= shares[-1] * (y * free)
         direction = self._block_step(point, point.gradient + (left - slope), damping) - here
         for (s, y, inverse), share in zip(pairs, reversed(shares)):
-            direction -= (share + inverse * (y @ direction)) * s
+            direction -= (share + inverse * ((y * free) @ direction)) * (s * free)
         return direction
 
     def _block_step(self, point: Point, gradient: Array, damping: float) -> Array:

@@ -60,7 +60,8 @@ class GappyNewton(GaussNewton):
         (weights, factors), (descent, blocks, charges) = point.model, point.equations
         ridge, edges = damping_terms(blocks, damping), np.cumsum(self.target.shape)[:-1]
         preconditioner = np.linalg.inv(plus_diagonal(blocks, ridge))
-        curvatures = [Curvature(units, self._weights) for units in zip(*factors)]
+        kind = MapCurvature if len(factors) == 3 and 1 in self._weights.shape else Curvature
+        curvatures = [kind(units, self._weights) for units in zip(*factors)]
 
         def image(direction: Array) -> Array:
             curved = [curvature(rows) for curvature, rows in zip(curvatures, direction)]
@@ -93,3 +94,37 @@ class Curvature:
         found = {m: contract_columns(partial, without(others, i)) for i, m in enumerate(self.rest)}
         found[self.long] = moved.T @ self.design
         return np.vstack([found[mode] for mode in sorted(found)])
+
+
+class MapCurvature:
+    """The same for maps with one mask: three modes, and weights that vary in only two.
+
+    The mask is multiplied with pairs of columns, and the model is never formed.
+    """
+
+    def __init__(self, units: Sequence[Array], weights: Array) -> None:
+        along = weights.shape.index(1)
+        self.modes = [along, *(mode for mode in range(3) if mode != along)]
+        self.units, self.edges = [units[m] for m in self.modes], np.cumsum([*map(len, units)])[:-1]
+        self.masks = [mask := weights.squeeze(along), mask.T]
+        course, first, second = self.units
+        self.gram, self.own = course.T @ course, self._met([first, second])
+        self.whole = np.einsum("ir,is,irs->rs", first, first, self.own[0])
+
+    def _met(self, others: Sequence[Array]) -> list[Array]:
+        """For each of the two modes, the mask times the other's pairs of a unit and a column."""
+        pairs = [f[:, :, None] * g[:, None, :] for f, g in zip(self.units[1:], others)][::-1]
+        return [np.tensordot(mask, each, 1) for mask, each in zip(self.masks, pairs)]
+
+    def __call__(self, rows: Array) -> Array:
+        parts = np.split(rows, self.edges)
+        (course, *places), (step, *steps) = self.units, [parts[mode] for mode in self.modes]
+        turned, moved = course.T @ step, self._met(steps)
+        whole = np.einsum(
+            "ir,irs->rs", places[0], steps[0][:, None] * self.own[0] + places[0][:, None] * moved[0]
+        )
+        found = [step @ self.whole + course @ whole.T]
+        for unit, change, own, other in zip(places, steps, self.own, moved):
+            coupled = other * self.gram + own * turned
+            found.append(times(change, own * self.gram) + times(unit, coupled.mT))
+        return np.vstack([found[self.modes.index(mode)] for mode in range(3)])
